@@ -1,0 +1,203 @@
+"""The abstract Allocator: checks, limits and statistics around two driver hooks."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from hal import settings
+from hal.errors import DeviceError, OutOfMemoryError
+from hal.memory.allocation import Allocation
+from hal.memory.pool import Pool
+from hal.memory.storage import Chunk, Progress, Storage
+
+everyone: weakref.WeakSet[Allocator] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class MemoryStats:
+    """Bytes that live allocations take, and bytes held from the driver."""
+
+    allocated: int
+    reserved: int
+    peak_allocated: int
+    peak_reserved: int
+
+
+class Allocator(ABC):
+    """A caching allocator for one place. Any thread may call it.
+
+    >>> allocator = hal.Place("cpu").allocator
+    >>> allocator.allocate(1 << 20).nbytes
+    1048576
+    """
+
+    alignment: int = 256
+    """Allocations start at a multiple of this many bytes into their chunk."""
+
+    addressable: ClassVar[bool] = True
+    """Whether `base_ptr + offset` is an address on the device."""
+
+    def __init__(self, place: Any) -> None:
+        self.place = place
+        self._pool = Pool(
+            self.driver_allocate,
+            self.driver_free,
+            alignment=self.alignment,
+            capacity=place.info.total_memory,
+            cap=place.info.max_alloc_size,
+            caching=settings.pooling(),
+        )
+        self._recent = self._pool.dropped if self._pool.caching else []
+        self._drop = self._pool.dropped.append
+        self._refusal: str | None = None
+        everyone.add(self)
+
+    @abstractmethod
+    def driver_allocate(self, nbytes: int) -> Chunk:
+        """Get `nbytes` (never 0) from the driver, or raise MemoryError.
+
+        The core owns the chunk until `driver_free`. Any thread calls it, one at a time.
+        """
+
+    @abstractmethod
+    def driver_free(self, chunk: Chunk) -> None:
+        """Return a chunk that no work uses any more. Any thread calls it, one at a time."""
+
+    def driver_view(self, chunk: Chunk, offset: int, nbytes: int) -> Any:
+        """The driver's object for part of a chunk, which `hal.plugin.device_view` gives kernels.
+
+        The core keeps it with the allocation. Any thread calls it.
+        """
+        return chunk.handle[offset : offset + nbytes]
+
+    def allocate(self, nbytes: int) -> Allocation:
+        """Memory that no queued work uses."""
+        nbytes = operator.index(nbytes)
+        if nbytes < 0:
+            raise ValueError(f"cannot allocate {nbytes} bytes; the size must not be negative")
+        allocation = self._take(nbytes, None)
+        allocation._raw = True
+        return allocation
+
+    def stats(self) -> MemoryStats:
+        self._check_usable()
+        pool = self._pool
+        with pool.lock:
+            pool.collect()
+            return MemoryStats(
+                pool.allocated, pool.reserved, pool.peak_allocated, pool.peak_reserved
+            )
+
+    def reset_peaks(self) -> None:
+        """Start the peak figures again from the present ones."""
+        with self._pool.lock:
+            now = self.stats()
+            self._pool.peak_allocated, self._pool.peak_reserved = now.allocated, now.reserved
+
+    def release(self) -> int:
+        """Give idle chunks back to the driver, and return their bytes.
+
+        Waits for work that still uses dropped memory, unless it stands behind a gate.
+        """
+        self._check_usable()
+        return self._pool.release()
+
+    @property
+    def limit(self) -> int | None:
+        """The cap on reserved bytes, or None."""
+        return self._pool.limit
+
+    @limit.setter
+    def limit(self, nbytes: int | None) -> None:
+        if nbytes is not None and (nbytes := operator.index(nbytes)) < 0:
+            raise ValueError(f"the limit is {nbytes}; give a number of bytes, or None for no limit")
+        self._pool.limit = nbytes
+        if nbytes is not None and self.stats().reserved > nbytes:
+            self.release()
+
+    @property
+    def max_alloc_size(self) -> int:
+        """The largest single allocation that the device and the limit allow."""
+        return self._pool.cap if self.limit is None else min(self._pool.cap, self.limit)
+
+    def _take(self, nbytes: int, queue: Progress | None, running: int = 0) -> Allocation:
+        """Memory for work on `queue`, which may follow its last owner's work there."""
+        recent = self._recent
+        if recent and queue is not None:
+            # The fast path: the size that was dropped last is asked for again.
+            try:
+                storage = recent.pop()
+            except IndexError:  # another thread came between
+                pass
+            else:
+                if (
+                    storage.nbytes == nbytes
+                    and storage.home is queue
+                    and queue.issued == (running or queue.sent)
+                ):
+                    return Allocation(storage, self._drop)
+                recent.append(storage)
+        self._check_usable()
+        if not nbytes:
+            return Allocation(Storage(self.place, Chunk(0), 0, 0), None)
+        block = self._pool.take(nbytes, queue, running) if nbytes <= self._pool.cap else None
+        if block is None:
+            raise self._out_of_memory(nbytes)
+        storage = Storage(self.place, block.chunk, block.offset, nbytes)
+        storage.block, storage.home = block, queue
+        storage.uses, block.pending = block.pending, {}
+        return Allocation(storage, self._drop)
+
+    def _check_usable(self) -> None:
+        if self._refusal:
+            raise DeviceError(self._refusal)
+
+    def _refuse(self, reason: str) -> None:
+        self._refusal, self._recent = reason, []
+
+    def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
+        pool, stats = self._pool, self.stats()
+        gated = pool.gated_bytes()
+        if nbytes > pool.cap and pool.cap < pool.capacity:
+            cause = f"one buffer is capped at {describe(pool.cap)}, however much is free"
+            remedy = "Split the data over several tensors"
+        elif self.limit is not None and stats.reserved + nbytes > self.limit:
+            cause = "that would pass the allocator's limit"
+            remedy = "Drop tensors, use smaller batches or raise allocator.limit (HAL_MEMORY_LIMIT)"
+        else:
+            cause = f"the device, which has {describe(pool.capacity)} in all, is full"
+            remedy = "Drop tensors, use smaller batches or free what other programs hold"
+        if gated:
+            remedy += f"; work behind a gate holds {describe(gated)}, so signal its HostEvent"
+        limit = "none" if self.limit is None else describe(self.limit)
+        return OutOfMemoryError(
+            f"out of memory on {self.place}: requested {describe(nbytes)}, but {cause}. "
+            f"Live: {describe(stats.allocated)}; "
+            f"cached: {describe(stats.reserved - stats.allocated - gated)}; "
+            f"limit: {limit}. {remedy}."
+        )
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} for {self.place}>"
+
+
+class ZeroAllocator(Allocator):
+    """Serves tensors that have no elements, and never calls a driver."""
+
+    def driver_allocate(self, nbytes: int) -> Chunk:
+        raise ValueError("a zero allocator serves only requests of 0 bytes; use place.allocator")
+
+    def driver_free(self, chunk: Chunk) -> None:
+        raise AssertionError("a zero allocator has no chunks")
+
+
+def describe(nbytes: int) -> str:
+    """A size for messages, such as "2 MiB (2097152 bytes)"."""
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >= 1 << power:
+            return f"{nbytes / (1 << power):.4g} {unit} ({nbytes} bytes)"
+    return f"{nbytes} bytes"

@@ -1,0 +1,68 @@
+"""A piece of a chunk, and the queued work that uses it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from hal.memory.blocks import Block
+
+
+class Progress(Protocol):
+    """What memory needs to know of a queue. Tickets number its work in order."""
+
+    issued: int  # the last ticket given out
+    sent: int  # the last ticket handed to the driver
+
+    def passed(self, ticket: int) -> bool:
+        """Whether the work up to `ticket` is done. Never blocks."""
+
+    def gated(self, ticket: int) -> bool:
+        """Whether that work needs a host event that nobody has signalled."""
+
+    def wait(self, ticket: int) -> None:
+        """Block until that work is done."""
+
+
+@dataclass(eq=False)
+class Chunk:
+    """One allocation of the driver's.
+
+    `base_ptr` is what the driver returned, as an int. `handle` is the plugin's own: whatever
+    keeps the memory alive, or is needed to reach and to free it.
+    """
+
+    base_ptr: int
+    handle: Any = None
+
+
+class Storage:
+    """The location of an allocation's bytes and their ordering state.
+
+    Queued work holds this and not the Allocation, so memory returns to the pool as soon as the
+    program drops it; `uses` tells the pool when, and by which queue, it may be used again.
+    """
+
+    __slots__ = (
+        "block", "chunk", "consumers", "faults", "home", "nbytes", "offset", "place", "ptr",
+        "shared", "uses", "view", "writer", "written",
+    )  # fmt: skip
+
+    def __init__(self, place: Any, chunk: Chunk, offset: int, nbytes: int) -> None:
+        self.place = place
+        self.chunk = chunk
+        self.offset = offset
+        self.nbytes = nbytes
+        self.ptr = chunk.base_ptr + offset
+        self.block: Block | None = None  # None for zero bytes and for borrowed memory
+        self.view: Any = None  # the driver's object for just these bytes
+        self.uses: dict[Any, int] = {}  # each queue's last ticket that reads or writes
+        self.writer: Any = None  # the queue of the last write,
+        self.written = 0  # and its ticket
+        # The only queue in `uses`, as long as nothing else needs care. Work on that queue
+        # skips all ordering.
+        self.home: Any = None
+        self.shared = False  # has passed between queues
+        self.faults: tuple[tuple[int, int, Any], ...] = ()  # (start, end, fault), in bytes
+        self.consumers: dict[Any, Any] | None = None  # outside libraries that it was exported to

@@ -1,0 +1,1 @@
+"""Backends, places, contexts and events; submission and ordering; discovery; the kernel table."""

@@ -1,0 +1,246 @@
+"""Contexts: in-order queues, and which one is current."""
+
+from __future__ import annotations
+
+from abc import ABC
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any, ClassVar, Self, cast
+
+from hal.errors import UnsupportedError
+from hal.memory.allocator import Allocator
+from hal.runtime import reaper
+from hal.runtime.backend import required
+from hal.runtime.event import Event
+from hal.runtime.faults import first_failure
+from hal.runtime.inventory import as_place
+from hal.runtime.place import HOST, Place, worker_of
+from hal.runtime.queue import Queue, Task
+from hal.runtime.timeline import clock
+
+# The contexts entered in this thread or task, innermost first. Never changed in place.
+entered: ContextVar[tuple[Context, ...]] = ContextVar("hal.contexts", default=())
+
+
+class _AllocatorSlot:
+    """A settable allocator of a context, by default its place's."""
+
+    def __init__(self, default: Callable[[Place], Allocator], host: bool) -> None:
+        self._default, self._host = default, host
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, context: Context, owner: type | None = None) -> Allocator:
+        if context is None:
+            return self
+        allocators = context._allocators
+        if self._name not in allocators:
+            allocators.setdefault(self._name, self._default(context.place))
+        return allocators[self._name]
+
+    def __set__(self, context: Context, allocator: Allocator) -> None:
+        if not isinstance(allocator, Allocator):
+            raise TypeError(f"{self._name} must be an Allocator, not {allocator!r}")
+        host = self._host or context.place.is_host
+        if not (allocator.place.is_host if host else allocator.place is context.place):
+            raise ValueError(
+                f"{self._name} of a context on {context.place} must allocate "
+                f"{'host memory' if host else 'there'}, not on {allocator.place}"
+            )
+        context._allocators[self._name] = allocator
+
+
+class Context(ABC):
+    """One in-order queue on one place. Any thread may use it.
+
+    >>> context = hal.Context("cpu")
+    >>> with context:
+    ...     ones = hal.full((3,), 1, "int32", "cpu")
+    >>> context.close()
+    >>> ones.tolist()
+    [1, 1, 1]
+    """
+
+    runs_on_host: ClassVar[bool] = False
+    """Set if kernels do their work before they return. The core then runs them on a thread."""
+
+    allocator = _AllocatorSlot(lambda place: place.allocator, host=False)
+    zero_allocator = _AllocatorSlot(lambda place: place.zero_allocator, host=False)
+    host_allocator = _AllocatorSlot(lambda place: Place(HOST).allocator, host=True)
+    host_zero_allocator = _AllocatorSlot(lambda place: Place(HOST).zero_allocator, host=True)
+    pinned_allocator = _AllocatorSlot(lambda place: place.pinned.allocator, host=True)
+
+    def __new__(cls, place: Place | str | None = None, stream: Any = None) -> Self:
+        made = worker_of(as_place(place))._plugin.context_class if cls is Context else cls
+        return cast(Self, object.__new__(made))
+
+    def __init__(self, place: Place | str | None = None, stream: Any = None) -> None:
+        self.place = worker_of(as_place(place))
+        self.place._check_usable()
+        self._allocators: dict[str, Allocator] = {}
+        self._handles: dict[str, Any] = {}
+        self._twin: Context | None = None
+        self._permanent = False  # one of its place's own
+        reaper.sweep()
+        self.driver_open(stream)
+        self._queue = Queue(self)
+
+    @required
+    def driver_open(self, stream: Any) -> None:
+        """Make the driver's in-order queue, or borrow `stream` unless it is None.
+
+        Called once, from the thread that makes the context. Refuse a wrong stream by TypeError.
+        """
+        raise NotImplementedError
+
+    def driver_close(self) -> None:  # noqa: B027
+        """Free the queue and its handles. Called from any thread once its work is done."""
+
+    def driver_wait(self, marker: Any) -> None:
+        """Make the queue wait for a marker of the same place, without blocking.
+
+        Called as kernels are. If it is not overridden, a thread of the core's does the waiting.
+        """
+        raise NotImplementedError
+
+    def driver_handle(self, kind: str) -> Any:
+        """Make the vendor's "stream", "blas" or "dnn" handle. Any thread calls it, once a kind."""
+        raise UnsupportedError(f"backend {self.place.backend!r} has no {kind} handle")
+
+    def driver_activate(self) -> AbstractContextManager[object]:
+        """Make this queue the vendor library's current one, around a user's registered kernel."""
+        return nullcontext()
+
+    def driver_native(self, tensor: Any, owner: object) -> Any:
+        """The vendor's array over `tensor`, which must hold `owner`. Any thread calls it."""
+        raise UnsupportedError(f"backend {self.place.backend!r} has no array type; use t.numpy()")
+
+    def driver_hand_over(self, stream: int | None) -> tuple[Hashable, Callable[[], Any]]:
+        """Make an outside stream wait for this queue. Any thread calls it.
+
+        `stream` is a DLPack stream number, or None for the one that native arrays work on.
+        Returns a key for that stream, and a function that records a marker behind its work.
+        The default suits native arrays that work on this very queue.
+        """
+        return self, lambda: self._queue.events.driver_record(self)
+
+    def driver_dlpack_stream(self) -> int | None:
+        """This queue's stream number for a producer's `__dlpack__`. Any thread calls it."""
+        return None
+
+    def record(self, timing: bool = False) -> Event:
+        """A new event, recorded here."""
+        event = self.place._plugin.event_class(self.place, timing)
+        event.record(self)
+        return event
+
+    def wait(self, event: Event) -> None:
+        """Make later work here wait for `event`, of any backend. The caller does not wait."""
+        if not isinstance(event, Event):
+            raise TypeError(f"wait needs a hal.Event or hal.HostEvent, not {event!r}")
+        event._hold(self._queue)
+
+    def synchronize(self) -> None:
+        """Block until all queued work is done. Raises a failure once, unless a read raised it."""
+        self.place._check_usable()
+        queue = self._queue
+        ticket = queue.barrier()
+        queue.wait(ticket)
+        reaper.sweep()
+        if queue.faults:
+            with clock.lock:
+                due = [fault for fault, first in queue.faults.items() if first <= ticket]
+                queue.faults = {f: first for f, first in queue.faults.items() if first > ticket}
+            if fault := first_failure(f for f in due if f.read_at is None):
+                fault.throw()
+
+    def handle(self, kind: str) -> Any:
+        """The vendor's "stream", "blas" or "dnn" handle, bound to this queue.
+
+        Blocks until the driver has all the queued work, so that what you add comes after it.
+        """
+        if kind not in ("stream", "blas", "dnn"):
+            raise ValueError(f"handle kind is {kind!r}; it must be 'stream', 'blas' or 'dnn'")
+        queue = self._queue
+        if queue.refusal:
+            raise queue.refusal()
+        with self.place._lock:
+            if kind not in self._handles:
+                self._handles[kind] = self.driver_handle(kind)
+        if not queue.sending_here():
+            queue.wait_sent(queue.issued)
+        return self._handles[kind]
+
+    def close(self) -> None:
+        """Take no more work. Never blocks; what is queued still runs."""
+        if self._permanent:
+            raise ValueError(f"the context of {self.place} itself is shared, and cannot be closed")
+        queue = self._queue
+        if queue.refusal is None:
+            queue.submit(_LAST)
+            message = f"this context on {self.place} is closed; make a new one"
+            queue.refusal = lambda: ValueError(message)
+            reaper.after({queue: queue.issued}, self._dispose)
+            reaper.sweep()
+
+    def _dispose(self) -> None:
+        with clock.lock:
+            queue = self._queue
+            handles, self._handles = self._handles, {}
+            disposed, queue.disposed = queue.disposed, True
+        if not disposed:
+            self.driver_close()
+        handles.clear()
+
+    def _implements(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Context, hook)
+
+    def _host_twin(self) -> Context:
+        """Runs this context's fallbacks, so that a gate here holds up no other work on the CPU."""
+        with self.place._lock:
+            if self._twin is None:
+                self._twin = Context(HOST)
+            return self._twin
+
+    def _current(self) -> Context:
+        return current_context(self.place)
+
+    def __enter__(self) -> Self:
+        if self._queue.refusal:
+            raise self._queue.refusal()
+        entered.set((self, *entered.get()))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        stack = entered.get()
+        if self in stack:
+            position = stack.index(self)
+            entered.set(stack[:position] + stack[position + 1 :])
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {self.place} at {id(self):#x}>"
+
+
+def _mark_end(context: Context) -> None:
+    """Leave a marker now, as a borrowed stream may be gone when somebody needs one."""
+    queue = context._queue
+    if not queue.on_host:
+        queue.add_marker(queue.running)
+
+
+_LAST = Task("close", _mark_end, always=True)
+
+
+def current_context(place: Place | str | None = None) -> Context:
+    """The innermost context that this thread or task entered for `place`, else the place's own."""
+    return context_of(as_place(place))
+
+
+def context_of(place: Place) -> Context:
+    own: Context = place._made.get("context") or place.context
+    for context in entered.get():
+        if context.place is own.place:
+            return context
+    return own

@@ -1,0 +1,246 @@
+"""Events: points on a queue, and gates that the program opens."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from hal.errors import DeviceError, UnsupportedError
+from hal.runtime.backend import required
+from hal.runtime.faults import Fault, first_failure, raise_as_read
+from hal.runtime.inventory import as_place
+from hal.runtime.place import HOST, Place, worker_of
+from hal.runtime.queue import Queue, Task
+from hal.runtime.timeline import Gate, clock
+
+if TYPE_CHECKING:
+    from hal.runtime.context import Context
+
+
+class EventStatus(IntEnum):
+    INITIALIZED = 0
+    SCHEDULED = 1
+    SUCCESS = 2
+    FAILED = 3
+
+
+class Record:
+    """One recording of an event. Waits hold this, so a later recording does not move them."""
+
+    def __init__(self, event: Event, queue: Queue) -> None:
+        self.queue = queue
+        self.marker: Any = None
+        self._faults: list[Fault] = []
+        self.ticket = queue.submit(Task("record", self._place_marker, always=True), (event,))
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Those of the work before it that were not yet reported when it was queued."""
+        if (lost := self.queue.abandoned) and lost[0] < self.ticket <= lost[1]:
+            return [lost[2]]
+        return self._faults
+
+    def _place_marker(self, context: Context, event: Event) -> None:
+        queue = self.queue
+        failed = queue.failed_gate
+        behind = [failed] if failed is not None and queue.running <= failed.until else []
+        queue.note_faults([], queue.running)
+        self._faults = [*behind, *queue.faults]
+        self.marker = event.driver_record(context)
+        if not queue.on_host:
+            queue.add_marker(queue.running, self.marker)
+
+
+class Event(ABC):
+    """A point in a context's queue. Any thread may use it.
+
+    >>> event = hal.Place("cpu").context.record()
+    >>> event.synchronize()
+    >>> event.query()
+    True
+
+    A plugin's hooks deal in *markers*: objects of its own, other than None, that each stand for
+    one recording. The core drops a marker when it is no longer needed, done or not.
+    """
+
+    def __new__(cls, place: Place | str | None = None, timing: bool = False) -> Self:
+        made = worker_of(as_place(place))._plugin.event_class if cls is Event else cls
+        return cast(Self, object.__new__(made))
+
+    def __init__(self, place: Place | str | None = None, timing: bool = False) -> None:
+        self.place = worker_of(as_place(place))
+        self.timing = bool(timing)
+        self._record: Record | None = None
+
+    @required
+    def driver_record(self, context: Any) -> Any:
+        """A new marker behind all work that the driver has for `context`. Must not block.
+
+        It must keep time if `self.timing`. Any thread calls it, also during another's kernel.
+        """
+        raise NotImplementedError
+
+    @required
+    def driver_query(self, marker: Any) -> bool:
+        """Whether the work before `marker` is done; DeviceError if the device has failed.
+
+        Must not block, and the work must get done without further calls. Any thread calls it.
+        """
+        raise NotImplementedError
+
+    def driver_elapsed_ms(self, start: Any, end: Any) -> float:
+        """The time between two timing markers that are done. Any thread calls it."""
+        raise UnsupportedError(f"backend {self.place.backend!r} cannot time events")
+
+    def record(self, context: Context | None = None) -> None:
+        """Mark the end of what is queued on `context`, by default the current one."""
+        context = self.place.context._current() if context is None else context
+        if getattr(context, "place", None) is not self.place:
+            raise ValueError(f"an event of {self.place} needs a context there, not {context!r}")
+        self._record = Record(self, context._queue)
+
+    def reset(self) -> None:
+        self._record = None
+
+    @property
+    def status(self) -> EventStatus:
+        record = self._record
+        if record is None:
+            return EventStatus.INITIALIZED
+        self.place._check_usable()
+        if not record.queue.passed(record.ticket):
+            return EventStatus.SCHEDULED
+        failed = record.ticket > record.queue.done or first_failure(record.faults)
+        return EventStatus.FAILED if failed else EventStatus.SUCCESS
+
+    def query(self) -> bool:
+        """Whether the work before it is done; raises if that failed. True if never recorded."""
+        try:
+            self.synchronize(0)
+        except TimeoutError:
+            if self.status is EventStatus.FAILED:
+                self.synchronize()  # the failure may itself be a TimeoutError
+            return False
+        return True
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Block until it is done, or raise TimeoutError after `timeout` seconds."""
+        if (record := self._record) is not None:
+            self.place._check_usable()
+            record.queue.wait(record.ticket, _deadline(timeout))
+            raise_as_read(record.faults, clock.now)
+
+    def elapsed_ms(self, start: Event) -> float:
+        """Milliseconds on the device from `start` to this event. Waits for both."""
+        if not (isinstance(start, Event) and start.place is self.place):
+            raise ValueError(f"elapsed_ms needs another event of {self.place}, not {start!r}")
+        first, last = start._record, self._record
+        if not (start.timing and self.timing and first and last):
+            raise ValueError("elapsed_ms needs two events made with timing=True, both recorded")
+        start.synchronize()
+        self.synchronize()
+        return self.driver_elapsed_ms(first.marker, last.marker)
+
+    def _hold(self, queue: Queue) -> None:
+        """Make later work on `queue` wait for this event."""
+        if (record := self._record) is None:
+            return
+        self.place._check_usable()
+
+        def take_over_failures(context: Context) -> None:
+            queue.note_faults(record.faults, queue.running)
+            for fault in record.faults:
+                queue.fail_until(fault)
+
+        task = Task("wait", take_over_failures, always=True)
+        queue.submit(task, after=(record.queue, record.ticket))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {self.place}, {self.status.name}>"
+
+
+_GATE = Task("gate", lambda context: None)
+
+
+class HostEvent(Event):
+    """An event that the program signals. `context.wait(event)` holds a queue until then.
+
+    >>> gate = hal.HostEvent()
+    >>> gate.query()
+    False
+    >>> gate.set_finished()
+    >>> gate.query()
+    True
+    """
+
+    def __new__(cls) -> Self:
+        return object.__new__(cls)
+
+    def __init__(self) -> None:
+        self._gate = Gate()
+        self._scheduled = False
+        super().__init__(HOST)
+
+    def __del__(self) -> None:
+        self._gate.open(DeviceError("a HostEvent was dropped before it was signalled"))
+
+    def driver_record(self, context: Any) -> Any:
+        raise UnsupportedError("a HostEvent has no driver")
+
+    def driver_query(self, marker: Any) -> bool:
+        raise UnsupportedError("a HostEvent has no driver")
+
+    def record(self, context: Context | None = None) -> None:
+        """Announce the next signal. Queues nothing."""
+        self._rearm(scheduled=True)
+
+    def reset(self) -> None:
+        self._rearm(scheduled=False)
+
+    def set_finished(self) -> None:
+        self._signal(None)
+
+    def set_failed(self, error: BaseException | str) -> None:
+        """Signal, and fail with `error` the work that was queued behind a wait on this event."""
+        if isinstance(error, str):
+            error = DeviceError(error)
+        if not isinstance(error, BaseException):
+            raise TypeError(f"set_failed needs an exception or a message, not {error!r}")
+        self._signal(error)
+
+    def _rearm(self, scheduled: bool) -> None:
+        with clock.lock:
+            if self._gate.is_open:  # a closed one stays, as queues may be waiting for it
+                self._gate = Gate()
+            self._scheduled = scheduled
+
+    def _signal(self, error: BaseException | None) -> None:
+        with clock.lock:
+            self._rearm(scheduled=False)
+            self._gate.open(error)
+
+    @property
+    def status(self) -> EventStatus:
+        gate = self._gate
+        if gate.is_open:
+            return EventStatus.SUCCESS if gate.fault is None else EventStatus.FAILED
+        return EventStatus.SCHEDULED if self._scheduled else EventStatus.INITIALIZED
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        gate = self._gate
+        clock.sleep_until(lambda: gate.is_open, _deadline(timeout))
+        if gate.fault is not None:
+            gate.fault.throw()
+
+    def _hold(self, queue: Queue) -> None:
+        queue.submit(_GATE, after=self._gate)
+
+
+def _deadline(timeout: float | None) -> float | None:
+    if timeout is None or timeout == float("inf"):
+        return None
+    if not timeout >= 0:
+        raise ValueError(f"timeout is {timeout!r}; give seconds from 0, or None for no limit")
+    return time.monotonic() + timeout

@@ -1,0 +1,95 @@
+"""Failures of queued work, and the bytes that they mark."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+from hal.memory.allocation import Span
+from hal.memory.storage import Progress
+
+
+class Fault:
+    """A failure, or a check that tells whether there was one when its kernel is done."""
+
+    __slots__ = ("_check", "_traceback", "error", "read_at", "until")
+
+    def __init__(self, error: BaseException | None, until: int = 0) -> None:
+        self.error = error
+        self.until = until  # a failed gate fails the work behind it up to this ticket
+        self.read_at: int | None = None  # the clock when a read first raised it
+        self._traceback = error.__traceback__ if error is not None else None
+        self._check: tuple[Callable[[], object], Progress, int] | None = None
+
+    @classmethod
+    def suspected(cls, check: Callable[[], object], queue: Progress, ticket: int) -> Fault:
+        fault = cls(None)
+        fault._check = (check, queue, ticket)
+        return fault
+
+    @property
+    def cleared(self) -> bool:
+        return self._check is None and self.error is None
+
+    def settle(self, wait: bool) -> bool:
+        """Run the check if its kernel is done; returns whether the outcome is known."""
+        if (pending := self._check) is None:
+            return True
+        check, queue, ticket = pending
+        if wait:
+            queue.wait(ticket)
+        elif not queue.passed(ticket):
+            return False
+        try:
+            check()
+        except Exception as error:
+            self.error = error.with_traceback(None)
+        self._check = None
+        return True
+
+    def throw(self) -> NoReturn:
+        assert self.error is not None
+        raise self.error.with_traceback(self._traceback)
+
+
+def first_failure(faults: Iterable[Fault]) -> Fault | None:
+    """The first of `faults` that turns out to be a failure. Waits for their checks."""
+    for fault in faults:
+        fault.settle(wait=True)
+        if fault.error is not None:
+            return fault
+    return None
+
+
+def raise_as_read(faults: Iterable[Fault], now: int) -> None:
+    """Raise the first failure, and spare `synchronize` from raising it again."""
+    if fault := first_failure(faults):
+        if fault.read_at is None:
+            fault.read_at = now
+        fault.throw()
+
+
+def faults_of(spans: Iterable[Span]) -> list[Fault]:
+    found = {
+        fault: None
+        for span in spans
+        for start, end, fault in span._storage.faults
+        if not fault.cleared
+        and ((start < span._offset + span._nbytes and span._offset < end) or start == end)
+    }
+    return list(found)
+
+
+def mark(span: Span, faults: list[Fault]) -> None:
+    """`span` was overwritten by work with these faults, or none. Needs the clock's lock."""
+    storage = span._storage
+    if not faults and not storage.faults:
+        return
+    low, high = span._offset, span._offset + span._nbytes
+    marks = [(low, high, fault) for fault in faults] if low < high or not storage.nbytes else []
+    for start, end, fault in storage.faults:
+        if not fault.cleared:
+            outside = ((start, min(end, low)), (max(start, high), end))
+            marks += [(a, b, fault) for a, b in outside if a < b]
+    storage.faults = tuple(marks)
+    storage.home = None

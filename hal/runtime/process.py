@@ -1,0 +1,102 @@
+"""What happens to queues at a fork and at exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+from typing import Any
+
+from hal.errors import DeviceError
+from hal.memory import allocator
+from hal.runtime import discovery, ordering, queue, reaper, threads
+from hal.runtime.faults import Fault, mark
+from hal.runtime.timeline import clock
+
+_held: list[Any] = []  # locks taken for a fork
+_inherited: list[object] = []  # a child must not run the destructors of its parent's driver
+
+
+def install() -> None:
+    atexit.register(_drain)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_lock, after_in_parent=_unlock, after_in_child=_start_child)
+
+
+def _drain() -> None:
+    """Drop gated work and finish the rest: some drivers crash if they are unloaded while busy."""
+    queues = list(queue.everyone)
+    for line in queues:
+        for gate in list(line.gates):
+            gate.open(DeviceError("the program ended before a HostEvent was signalled"))
+    for line in queues:
+        if line.place._refusal is None:
+            with contextlib.suppress(DeviceError):
+                line.wait(line.barrier())
+
+
+def _lock() -> None:
+    # In the order in which other threads take them, so that the child's state is whole.
+    locks = [*(each._pool.lock for each in list(allocator.everyone)), clock.lock]
+    for lock in locks:
+        lock.acquire()
+    _held.extend(locks)
+
+
+def _unlock() -> None:
+    locks = _held[::-1]
+    _held.clear()
+    for lock in locks:
+        lock.release()
+
+
+def _start_child() -> None:
+    _held.clear()
+    clock.renew()
+    threads.pool.renew()
+    for plugin in discovery.scanned.get(discovery.GROUP, []):
+        _inherit_plugin(plugin)
+    for each in list(allocator.everyone):
+        each._pool.lock = threading.RLock()
+        if each.place._refusal:
+            each._refuse(each.place._refusal)
+    for access in ordering.host_accesses:
+        access.sent = access.done = access.issued
+    ordering.host_accesses.clear()
+    _inherited.extend(reaper.waiting)
+    reaper.waiting.clear()
+    for line in list(queue.everyone):
+        _inherit_queue(line)
+
+
+def _inherit_plugin(plugin: discovery.Plugin) -> None:
+    plugin.lock = threading.RLock()
+    places = plugin.places or []
+    places = places + [p._made["pinned"] for p in places if "pinned" in p._made]
+    for place in places:
+        place._lock = threading.RLock()
+    if (
+        plugin.started
+        and plugin.failure is None
+        and plugin.backend
+        and not plugin.backend.fork_safe
+    ):
+        reason = "its driver was opened before this process was forked"
+        remedy = "Start child processes with multiprocessing's 'spawn' method, or use 'cpu'."
+        plugin.fail(reason, "driver", remedy)
+        for place in places:
+            place._refusal = f"{place} cannot be used: {reason}. {remedy}"
+
+
+def _inherit_queue(line: queue.Queue) -> None:
+    fault = Fault(DeviceError("this result was still pending when the process was forked"))
+    fault.read_at = 0  # the child did not queue it, so its `synchronize` stays quiet
+    if refusal := line.place._refusal:
+        _inherited.append(line)
+        line.refusal = lambda: DeviceError(refusal)
+    for job in [*line.backlog, *filter(None, [line.current])]:
+        for span in job.writes:
+            mark(span, [fault])
+    _inherited.append(line.backlog)
+    line.restart(fault)

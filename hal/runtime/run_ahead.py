@@ -1,0 +1,33 @@
+"""A bound on the host memory that uploads take while they wait for a slower queue."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from hal.runtime.timeline import Timeline, clock
+
+_LIMIT = 1 << 30
+_SMALLEST = 64 << 10
+
+
+class RunAhead:
+    def __init__(self, line: Timeline) -> None:
+        self._line = line
+        self._uploads: deque[tuple[int, int]] = deque()
+        self._bytes = 0
+
+    def add(self, ticket: int, nbytes: int) -> None:
+        if nbytes >= _SMALLEST:
+            with clock.lock:
+                self._uploads.append((ticket, nbytes))
+                self._bytes += nbytes
+
+    def make_room(self) -> None:
+        """Wait for the oldest uploads while too many are unfinished, but never for a gate."""
+        while self._bytes > _LIMIT:
+            with clock.lock:
+                if not self._uploads or self._line.gated(self._uploads[0][0]):
+                    return
+                ticket, nbytes = self._uploads.popleft()
+                self._bytes -= nbytes
+            self._line.wait(ticket)

@@ -1,0 +1,103 @@
+"""The thread pool that host kernels and host copies share."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hal import settings
+
+# Threads beyond these only contend for memory.
+_COPY_THREADS = 8
+_COPY_PIECE = 1 << 20
+
+
+class _Pool:
+    """Daemon threads: concurrent.futures refuses work at exit, when queues still drain."""
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self.work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.lock = threading.Lock()
+        self.size = 0
+
+    def offer(self, work: Callable[[], None], threads: int) -> None:
+        with self.lock:
+            while self.size < threads:
+                try:
+                    threading.Thread(target=self._serve, name="hal worker", daemon=True).start()
+                except RuntimeError:  # Python starts no thread while it shuts down
+                    break
+                self.size += 1
+        for _ in range(min(threads, self.size)):
+            self.work.put(work)
+
+    def _serve(self) -> None:
+        while True:
+            self.work.get()()
+
+
+pool = _Pool()
+
+
+def parallel_for(count: int, function: Callable[[int], object]) -> None:
+    """Call `function(i)` for each i below `count`, on up to HAL_NUM_THREADS threads.
+
+    The caller takes part. `function` should release the GIL. When this returns or raises, no
+    call is still running; of several errors, that of the lowest i is raised.
+    """
+    helpers = min(count, settings.thread_count()) - 1 if count > 1 else 0
+    if not helpers:
+        for i in range(count):
+            function(i)
+        return
+    indices = itertools.count()
+    errors: dict[int, BaseException] = {}
+    busy = [threading.Lock() for _ in range(helpers)]
+    seats = iter(busy)
+
+    def run() -> None:
+        while not errors and (i := next(indices)) < count:
+            try:
+                function(i)
+            except BaseException as error:
+                errors[i] = error
+
+    def assist() -> None:
+        with next(seats):
+            run()
+
+    pool.offer(assist, helpers)
+    try:
+        run()
+    finally:
+        count = 0  # a helper that starts late finds nothing to do
+        for seat in busy:
+            with seat:
+                pass
+    if errors:
+        raise errors[min(errors)]
+
+
+def parallel_copy(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """`target[...] = source` for arrays of one shape and dtype, on several threads if large."""
+    pieces = min(target.nbytes // _COPY_PIECE, _COPY_THREADS)
+    if pieces > 1 and target.flags.c_contiguous and source.flags.c_contiguous:
+        target, source = target.reshape(-1).view(np.uint8), source.reshape(-1).view(np.uint8)
+    if pieces < 2 or len(target) < pieces:
+        target[...] = source
+        return
+    step = -(-len(target) // pieces)
+
+    def copy(i: int) -> None:
+        target[i * step : (i + 1) * step] = source[i * step : (i + 1) * step]
+
+    parallel_for(pieces, copy)
