@@ -1,0 +1,1 @@
+"""The CPU plugin: NumPy memory, and Numba kernels on the shared thread pool."""

@@ -1,0 +1,66 @@
+"""Devices, queues, memory and ragged (LoD) data, on CUDA, ROCm, OpenCL and the CPU."""
+
+from hal.data.tensor import Tensor  # isort: skip  (first: the data modules import each other)
+from hal import kernels, ops
+from hal.data.batches import concatenate
+from hal.data.creation import empty, full, ragged, tensor, zeros
+from hal.data.lod import LoD
+from hal.data.mixvector import MixVector
+from hal.errors import (
+    BackendUnavailableError,
+    CompileError,
+    DeviceError,
+    Error,
+    FallbackWarning,
+    FormatError,
+    KernelNotFoundError,
+    LoDError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from hal.memory.allocation import Allocation
+from hal.memory.allocator import Allocator
+from hal.runtime import process as _process
+from hal.runtime.context import Context, current_context
+from hal.runtime.event import Event, EventStatus, HostEvent
+from hal.runtime.inventory import backends, default_place, places
+from hal.runtime.place import Place
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Allocation",
+    "Allocator",
+    "BackendUnavailableError",
+    "CompileError",
+    "Context",
+    "DeviceError",
+    "Error",
+    "Event",
+    "EventStatus",
+    "FallbackWarning",
+    "FormatError",
+    "HostEvent",
+    "KernelNotFoundError",
+    "LoD",
+    "LoDError",
+    "MixVector",
+    "OutOfMemoryError",
+    "Place",
+    "Tensor",
+    "UnsupportedError",
+    "backends",
+    "concatenate",
+    "current_context",
+    "default_place",
+    "empty",
+    "full",
+    "kernels",
+    "ops",
+    "places",
+    "ragged",
+    "tensor",
+    "zeros",
+]
+
+_process.install()

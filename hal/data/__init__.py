@@ -1,0 +1,1 @@
+"""LoD, MixVector and Tensor, and the copies between places."""

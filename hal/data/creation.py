@@ -1,0 +1,196 @@
+"""Making tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hal.data import integers, transfer
+from hal.data import tensor as tensors
+from hal.data.lod import NO_LOD, LoD, as_lod
+from hal.runtime import table
+from hal.runtime.context import Context, context_of
+from hal.runtime.dtypes import DType, as_dtype, as_scalar, known
+from hal.runtime.inventory import as_place
+from hal.runtime.place import PinnedPlace, Place
+
+if TYPE_CHECKING:
+    from hal.data.tensor import Tensor
+
+Shape = int | Iterable[int]
+
+
+def allocate(
+    context: Context,
+    place: Place,
+    shape: tuple[int, ...],
+    dtype: DType,
+    lod: LoD = NO_LOD,
+    layout: str | None = None,
+) -> Tensor:
+    """Unchecked: memory on `place`, from whichever allocator of `context` fits."""
+    nbytes = dtype.itemsize
+    for size in shape:
+        nbytes *= size
+    if place is context.place:
+        if nbytes:
+            allocator = context._allocators.get("allocator") or context.allocator
+        else:
+            allocator = context.zero_allocator
+        allocation = allocator._take(nbytes, context._queue)
+    elif isinstance(place, PinnedPlace):
+        pinned = context.pinned_allocator if place.device is context.place else place.allocator
+        allocation = (pinned if nbytes else place.zero_allocator)._take(nbytes, None)
+    elif place.is_host:
+        allocator = context.host_allocator if nbytes else context.host_zero_allocator
+        allocation = allocator._take(nbytes, None)
+    else:
+        raise ValueError(f"a context on {context.place} cannot allocate on {place}")
+    return tensors.Tensor(allocation, shape, dtype, nbytes, lod, layout)
+
+
+def empty(
+    shape: Shape,
+    dtype: Any = "float32",
+    place: Place | str | None = None,
+    context: Context | None = None,
+) -> Tensor:
+    """A tensor with undefined values, by default on the context's place.
+
+    >>> hal.empty((2, 3), "float32", "cpu").nbytes
+    24
+    """
+    if context is None:
+        where = as_place(place)
+        context = context_of(where)
+    elif isinstance(context, Context):
+        where = context.place if place is None else as_place(place)
+    else:
+        raise TypeError(f"context must be a hal.Context, not {context!r}")
+    if type(shape) is tuple:
+        for size in shape:
+            if type(size) is not int or size < 0:
+                shape = _as_shape(shape)
+                break
+    else:
+        shape = _as_shape(shape)
+    try:
+        dtype = known[dtype]
+    except (KeyError, TypeError):
+        dtype = as_dtype(dtype)
+    return allocate(context, where, shape, dtype)
+
+
+def full(
+    shape: Shape, value: Any, dtype: Any = "float32", place: Place | str | None = None
+) -> Tensor:
+    """A tensor with `value` in every element."""
+    scalar = as_scalar(value, as_dtype(dtype), "value")
+    out = empty(shape, dtype, place)
+    fill(context_of(out.place), out, scalar)
+    return out
+
+
+def zeros(shape: Shape, dtype: Any = "float32", place: Place | str | None = None) -> Tensor:
+    return full(shape, 0, dtype, place)
+
+
+def fill(context: Context, out: Tensor, scalar: Any) -> None:
+    if not out._nbytes:
+        return
+    kernel = table.find("fill", context.place.backend, out._dtype, None)
+    if kernel is not None and kernel.queued:
+        context._queue.submit(kernel.task, (out, scalar))
+    else:
+        transfer.upload(context, out, np.full(out._shape, scalar, out._dtype))
+
+
+def tensor(
+    data: Any,
+    lod: LoD | Iterable[Any] | None = None,
+    place: Place | str | None = None,
+    dtype: Any = None,
+    layout: str | None = None,
+) -> Tensor:
+    """A copy of `data` on `place`. The caller may change `data` once this returns.
+
+    >>> hal.tensor([1, 2, 3], lod=[[0, 2, 3]], place="cpu").tolist()
+    [[1, 2], [3]]
+    """
+    where = as_place(place)
+    if not (layout is None or isinstance(layout, str)):
+        raise TypeError(f"layout must be a tag such as 'NCHW', or None, not {layout!r}")
+    if isinstance(data, tensors.Tensor):
+        lod, layout = data.lod if lod is None else lod, layout or data.layout
+        if dtype is None or as_dtype(dtype) == data.dtype:
+            source = data.with_lod(lod)
+            source._layout = layout
+            return transfer.copy_to(source, where)
+    array = as_array(data, dtype)
+    lod = as_lod(lod)
+    lod._check_fits(array.shape)
+    context = context_of(where)
+    out = allocate(context, where, array.shape, as_dtype(array.dtype), lod, layout)
+    transfer.upload(context, out, array)
+    return out
+
+
+def as_array(data: Any, dtype: Any = None) -> NDArray[Any]:
+    """`data` in C order and the machine's byte order; it may share memory with `data`."""
+    if np.ma.is_masked(data):
+        raise ValueError("the array has masked values; fill them first, with array.filled(value)")
+    wanted = None if dtype is None else as_dtype(dtype)
+    try:
+        array = (
+            np.asarray(data, wanted)
+            if isinstance(data, list | tuple)
+            else integers.host_array(data)
+        )
+    except OverflowError as error:
+        raise ValueError(str(error)) from None
+    except ValueError as error:
+        raise ValueError(f"{error} For lists of unequal length, use hal.ragged.") from None
+    return np.asarray(array, as_dtype(array.dtype) if wanted is None else wanted, order="C")
+
+
+def ragged(data: Iterable[Any], place: Place | str | None = None, dtype: Any = None) -> Tensor:
+    """A tensor from nested lists: each list level below the outermost becomes a LoD level.
+
+    An array stands for a sequence of rows.
+
+    >>> hal.ragged([np.ones((2, 4)), np.ones((1, 4))], place="cpu").shape
+    (3, 4)
+    """
+    items, lengths = list(data), []
+    while items and all(isinstance(item, list | tuple | range) for item in items):
+        lengths.append([len(item) for item in items])
+        items = [inner for item in items for inner in item]
+    if any(isinstance(item, list | tuple | range) or getattr(item, "shape", ()) for item in items):
+        sequences = [as_array(item, dtype) for item in items]
+        if not all(sequence.ndim for sequence in sequences):
+            raise ValueError(
+                f"the nesting is uneven: level {len(lengths)} holds both numbers and sequences"
+            )
+        lengths.append([len(sequence) for sequence in sequences])
+        # A bare [] among arrays has no say in the shape and dtype of a row.
+        rows = [s for s in sequences if len(s)] or [max(sequences, key=np.ndim)]
+        if len(shapes := {s.shape[1:] for s in rows}) > 1:
+            raise ValueError(f"all rows must have one shape, not {sorted(shapes)}")
+        values: Any = np.concatenate(rows)
+    else:
+        values = items
+    return tensor(values, LoD.from_lengths(lengths or ([] if items else [[]])), place, dtype)
+
+
+def _as_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise TypeError(f"a shape is a tuple of integers, not {shape!r}") from None
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"shape {sizes} has a negative size")
+    return sizes

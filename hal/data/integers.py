@@ -1,0 +1,89 @@
+"""Reading offsets, lengths and ids as users bring them, with errors that say where."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hal.data.indices import Int64s
+from hal.errors import LoDError
+from hal.memory.allocation import Span
+from hal.runtime.threads import parallel_for
+
+_PIECE = 1 << 17  # copied and checked while it is in the cache
+
+
+def host_array(data: Any) -> NDArray[Any]:
+    """`data` as a NumPy array. One on a device is read, with a wait."""
+    if isinstance(data, Span):
+        return data.numpy()  # type: ignore[attr-defined, no-any-return]
+    if hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] not in (1, 3):
+        return np.from_dlpack(data, device="cpu")
+    return np.asarray(data)
+
+
+def whole_numbers(data: Any, what: str, error: type[ValueError] = ValueError) -> NDArray[Any]:
+    """An array of integers that all fit int64; it may share memory with `data`."""
+    try:
+        array = host_array(data)
+    except ValueError as cause:
+        raise error(f"{what} must be an array of integers: {cause}") from None
+    if array.dtype.kind == "i" or (array.dtype.kind == "u" and array.itemsize < 8):
+        return array
+    flat = array.reshape(-1)
+    if array.dtype.kind in "uf":
+        with np.errstate(invalid="ignore"):
+            good = (flat == np.floor(flat)) & (np.abs(flat.astype(np.float64)) < 2.0**63)
+    else:
+        good = np.array([type(v) is int and abs(v) < 2**63 for v in flat.tolist()], bool)
+    if not good.all():
+        position = int(good.argmin())
+        value = flat[position : position + 1].tolist()[0]
+        raise error(f"{what}, position {position}: {value!r} is not a 64-bit integer")
+    return array.astype(np.int64)
+
+
+def vector(data: Any, what: str, error: type[ValueError] = ValueError) -> NDArray[Any]:
+    """`whole_numbers` of shape (n,) or (n, 1), as (n,)."""
+    array = whole_numbers(data, what, error)
+    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
+        raise error(f"{what} must be a flat list of integers, not of shape {array.shape}")
+    return array.reshape(-1)
+
+
+def counts(data: Any, what: str, error: type[ValueError] = ValueError) -> NDArray[Any]:
+    """A `vector` with no negative entry, and a sum that fits int64."""
+    array = vector(data, what, error)
+    if array.min(initial=0) < 0:
+        position = int((array < 0).argmax())
+        raise error(f"{what}, position {position}: {array[position]} is negative")
+    if int(array.max(initial=0)) * len(array) >= 2**63 and sum(array.tolist()) >= 2**63:
+        raise error(f"{what} add up to more than 2**63 - 1")
+    return array
+
+
+def checked_offsets(data: Any, level: int) -> Int64s:
+    """A copy of one level, which starts at 0 and never decreases."""
+    what = f"LoD level {level}"
+    source = vector(data, what, LoDError)
+    if not len(source):
+        raise LoDError(f"{what} has no offsets; a level of no sequences is [0]")
+    if source[0] != 0:
+        raise LoDError(f"{what}, position 0: the first offset is {source[0]}, and must be 0")
+    offsets = np.empty(len(source), np.int64)
+
+    def copy_and_check(piece: int) -> None:
+        start = piece * _PIECE
+        part = offsets[start : start + _PIECE + 1]
+        part[:] = source[start : start + _PIECE + 1]
+        if (falls := part[1:] < part[:-1]).any():
+            i = int(falls.argmax()) + 1
+            raise LoDError(
+                f"{what}, position {start + i}: offset {part[i]} is below the {part[i - 1]} "
+                "before it; offsets never decrease (for lengths, use LoD.from_lengths)"
+            )
+
+    parallel_for(-(-len(source) // _PIECE), copy_and_check)
+    return offsets

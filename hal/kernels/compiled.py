@@ -1,0 +1,84 @@
+"""Users' own device code."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from hal.data.tensor import Tensor
+from hal.runtime.context import context_of
+from hal.runtime.inventory import as_place
+from hal.runtime.place import Place, worker_of
+from hal.runtime.queue import Task, Thread
+
+
+class CompiledKernel:
+    """A kernel for one place. Any thread may launch it."""
+
+    def __init__(self, source: Any, name: str, place: Place) -> None:
+        self.name = name
+        self.place = place
+        self._prepare = place.driver_compile(source, name)
+
+    def launch(self, n: int, *args: Any, writes: Iterable[int] | None = None) -> None:
+        """Queue at least `n` work-items (on the CPU exactly `n`) on the current context.
+
+        `args` are tensors, each passed as one pointer, and NumPy scalars. `writes` lists the
+        positions that the kernel writes; by default every tensor that is not read-only.
+        """
+        if (n := operator.index(n)) < 0:
+            raise ValueError(f"n is {n}; the number of work-items must not be negative")
+        tensors = {i: arg for i, arg in enumerate(args) if isinstance(arg, Tensor)}
+        for position, arg in enumerate(args):
+            self._check_argument(position, arg)
+        if writes is None:
+            positions = tuple(i for i, tensor in tensors.items() if not tensor.readonly)
+        else:
+            positions = tuple(map(operator.index, writes))
+        for position in positions:
+            if position not in tensors:
+                raise ValueError(
+                    f"writes names position {position}, but the tensors are at {list(tensors)}"
+                )
+            tensors[position]._check_writable()
+        task = Task(self.name, self._prepare(n, args), positions, updates=True)
+        if n:
+            thread = Thread.HELPER if self.place.is_host else Thread.ANY
+            context_of(self.place)._queue.submit(task, args, thread)
+
+    def _check_argument(self, position: int, arg: Any) -> None:
+        if isinstance(arg, Tensor):
+            if worker_of(arg.place) is not self.place:
+                raise ValueError(
+                    f"{self.name!r} was compiled for {self.place}, but argument {position} is on "
+                    f"{arg.place}; move it with t.to(place)"
+                )
+        # A Python number has no width, and device code would misread it silently.
+        elif not isinstance(arg, np.generic | (int | float if self.place.is_host else np.generic)):
+            raise TypeError(
+                f"argument {position} of {self.name!r} is {type(arg).__name__}; pass a tensor, or "
+                "a NumPy scalar of the parameter's type, such as np.int64(n)"
+            )
+
+    def __repr__(self) -> str:
+        return f"<CompiledKernel {self.name!r} on {self.place}>"
+
+
+def compile(source: Any, name: str, place: Place | str | None = None) -> CompiledKernel:
+    """Compile the kernel `name` from CUDA C++, HIP or OpenCL C, or raise CompileError.
+
+    On the CPU, `source` is a function `(i, *arrays_and_scalars)`, and its arrays are flat.
+
+    >>> def twice(i, x):
+    ...     x[i] *= 2
+    >>> t = hal.tensor([1, 2], place="cpu")
+    >>> hal.kernels.compile(twice, "twice", "cpu").launch(2, t)
+    >>> t.tolist()
+    [2, 4]
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"a kernel's name is a string, not {name!r}")
+    return CompiledKernel(source, name, worker_of(as_place(place)))

@@ -1,0 +1,122 @@
+"""What every operator does: check its arguments, make outputs, and run kernels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from hal.data import creation
+from hal.data.indices import Indices
+from hal.data.lod import NO_LOD, LoD, as_lod
+from hal.data.tensor import Tensor
+from hal.errors import LoDError
+from hal.kernels.dispatch import run
+from hal.runtime import dtypes
+from hal.runtime.context import context_of
+from hal.runtime.dtypes import DType
+from hal.runtime.place import worker_of
+
+FLOATS = ("floats", frozenset(dtypes.FLOATS))
+INTEGERS = ("integers", frozenset(dtypes.INTEGERS))
+NUMBERS = ("integers or floats", frozenset(dtypes.INTEGERS + dtypes.FLOATS))
+REAL = ("bools, integers or floats", frozenset(dtypes.REAL))
+
+LoDLike = LoD | Iterable[Any]
+
+
+class Call:
+    """One call of an operator, on the place of its first tensor `x`."""
+
+    __slots__ = ("context", "name", "place", "x")
+
+    def __init__(self, name: str, x: Tensor, role: str = "x", rows: bool = True) -> None:
+        self.name = name
+        if not isinstance(x, Tensor):
+            raise self._not_a_tensor(x, role)
+        if rows and not x._shape:
+            raise ValueError(f"{name}: {role} has shape (), and needs rows")
+        self.x = x
+        self.place = x._storage.place
+        self.context = context_of(self.place)
+
+    def other(self, tensor: Tensor, role: str, shape: tuple[int, ...] | None = None) -> None:
+        """Check a further tensor. With `shape`, it must also have the dtype of the first."""
+        if not isinstance(tensor, Tensor):
+            raise self._not_a_tensor(tensor, role)
+        if tensor.place is not self.place and worker_of(tensor.place) is not self.context.place:
+            raise ValueError(
+                f"{self.name}: {role} is on {tensor.place}, and the first tensor on {self.place}; "
+                "move one with t.to(place)"
+            )
+        if shape is not None and tensor._shape != shape:
+            raise ValueError(f"{self.name}: {role} has shape {tensor._shape}, and needs {shape}")
+        if shape is not None and tensor._dtype != self.x._dtype:
+            raise TypeError(
+                f"{self.name}: {role} has dtype {tensor._dtype}, and needs {self.x._dtype}"
+            )
+
+    def needs(self, tensor: Tensor, kind: tuple[str, frozenset[DType]], role: str) -> None:
+        if tensor._dtype not in kind[1]:
+            raise TypeError(f"{self.name}: {role} must hold {kind[0]}, not {tensor._dtype}")
+
+    def choice(self, value: Any, choices: Collection[str], role: str) -> None:
+        if not isinstance(value, str) or value not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise ValueError(f"{self.name}: {role} is {value!r}, and must be one of {listed}")
+
+    def integer(self, value: Any, role: str, least: int) -> int:
+        try:
+            number = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{self.name}: {role} must be an integer, not {value!r}") from None
+        if not least <= number < 2**62:
+            raise ValueError(f"{self.name}: {role} is {number}, and must be from {least} to 2**62")
+        return number
+
+    def innermost(self, lod: LoD, role: str = "x") -> Indices:
+        if not lod._levels:
+            raise LoDError(
+                f"{self.name}: {role} has no LoD; "
+                "give it one with t.with_lod(offsets), or make it with hal.ragged"
+            )
+        return lod._levels[-1]
+
+    def given_lod(self, lod: LoDLike, sequences: int | None = None) -> LoD:
+        """A `lod` argument, which must have that many innermost sequences."""
+        if isinstance(lod, Tensor):
+            raise TypeError(f"{self.name}: lod must be a LoD, not a tensor; pass t.lod")
+        lod = as_lod(lod)
+        if not lod._levels:
+            raise LoDError(f"{self.name}: lod has no levels")
+        if sequences is not None and sequences != lod._count:
+            raise LoDError(
+                f"{self.name}: x has {sequences} rows, and needs one for each of the LoD's "
+                f"{lod._count} innermost sequences"
+            )
+        return lod
+
+    def new(self, shape: tuple[int, ...], lod: LoD = NO_LOD, dtype: DType | None = None) -> Tensor:
+        """An output, by default with the dtype of `x`; with its layout if it has its rank."""
+        x = self.x
+        layout = x._layout if len(shape) == len(x._shape) else None
+        dtype = x._dtype if dtype is None else dtype
+        return creation.allocate(self.context, self.place, shape, dtype, lod, layout)
+
+    def fill(self, out: Tensor, value: Any) -> None:
+        creation.fill(self.context, out, out._dtype.type(value))
+
+    def run(self, kernel: str, *args: Any) -> Tensor:
+        """Queue a kernel of `hal.plugin.signatures`, and return its last argument."""
+        run(self.context, kernel, args)
+        return args[-1]  # type: ignore[no-any-return]
+
+    def _not_a_tensor(self, value: Any, role: str) -> TypeError:
+        return TypeError(
+            f"{self.name}: {role} must be a hal.Tensor, not {type(value).__name__}; "
+            "make one with hal.tensor or hal.from_dlpack"
+        )
+
+
+def sum_dtype(dtype: DType) -> DType:
+    return {"b": dtypes.INT64, "i": dtypes.INT64, "u": dtypes.UINT64}.get(dtype.kind, dtype)

@@ -1,0 +1,181 @@
+"""Looking rows up by id, and adding them back."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from hal.data.indices import Indices
+from hal.data.lod import LoD
+from hal.data.tensor import Tensor
+from hal.errors import LoDError
+from hal.ops.arithmetic import add, multiply
+from hal.ops.call import FLOATS, INTEGERS, NUMBERS, REAL, Call, sum_dtype
+from hal.ops.pooling import sequence_pool, spread
+from hal.runtime.dtypes import INT64
+
+_MODES = {"sum": REAL, "mean": FLOATS, "sqrt": FLOATS, "max": REAL}
+
+
+def gather(table: Tensor, ids: Tensor) -> Tensor:
+    """`table[ids]`, with the LoD of `ids`. Ids of shape `[n, 1]` count as `[n]`.
+
+    An id out of range raises IndexError, at the latest when the result is read.
+
+    >>> hal.ops.gather(hal.tensor([10, 20, 30]), hal.ragged([[2, 0], [1]])).tolist()
+    [[30, 10], [20]]
+    """
+    call = Call("gather", table, "table")
+    flat, row = _flat_ids(call, ids, table._shape[0]), table._shape[1:]
+    out = call.new((*_id_shape(ids), *row), ids._lod)
+    call.run("gather", table, flat, out._view((flat.size, *row)))
+    return out
+
+
+def gather_grad(table: Tensor, ids: Tensor, grad: Tensor) -> Tensor:
+    """The dense gradient of `gather(table, ids)` for `table`."""
+    call = Call("gather_grad", table, "table")
+    call.needs(table, FLOATS, "table")
+    flat, row = _flat_ids(call, ids, table._shape[0]), table._shape[1:]
+    call.other(grad, "grad", (*_id_shape(ids), *row))
+    return _sum_by_id(call, flat, grad._view((flat.size, *row)), call.new(table._shape, table._lod))
+
+
+def embedding_pool(table: Tensor, ids: Tensor, mode: str, weights: Tensor | None = None) -> Tensor:
+    """`sequence_pool(gather(table, ids) * weights, mode)` in one pass: sum, mean, sqrt or max.
+
+    >>> hal.ops.embedding_pool(hal.tensor([10, 20]), hal.ragged([[0, 1], []]), "sum").tolist()
+    [30, 0]
+    """
+    call = Call("embedding_pool", table, "table")
+    flat, offsets, weights = _bags(call, ids, mode, weights)
+    dtype = sum_dtype(table._dtype) if mode == "sum" else table._dtype
+    out = call.new((ids._lod._count, *table._shape[1:]), ids._lod._without_innermost(), dtype)
+    if not flat.size:
+        call.fill(out, 0)
+        return out
+    return call.run("embedding_pool", table, flat, weights, offsets, mode, None, out)
+
+
+def embedding_pool_grad(
+    table: Tensor, ids: Tensor, grad: Tensor, mode: str, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `embedding_pool`: a dense one for `table`, and one for `weights` or None."""
+    call = Call("embedding_pool_grad", table, "table")
+    call.needs(table, FLOATS, "table")
+    flat, offsets, factors = _bags(call, ids, mode, weights)
+    level, row = ids._lod._levels[-1], table._shape[1:]
+    call.other(grad, "grad", (ids._lod._count, *row))
+    d_table = call.new(table._shape, table._lod)
+    if mode == "sum" and weights is None:
+        # Every row's gradient is its sequence's, so it need not be written out.
+        return _sum_by_id(call, flat, grad, d_table, _sequence_numbers(call, ids._lod)), None
+    index = None
+    if mode == "max" and flat.size:
+        mode, index = "index", call.new(grad._shape, dtype=INT64)
+        call.run(
+            "embedding_pool", table, flat, factors, offsets, "max", index, call.new(grad.shape)
+        )
+    d_rows = spread(call, grad, offsets, mode, index, call.new((flat.size, *row)))
+    _sum_by_id(call, flat, d_rows, d_table, weights=factors)
+    if weights is None:
+        return d_table, None
+    width = math.prod(row)
+    by_row = level.derived(("dot", width), lambda: Indices(np.arange(flat.size + 1) * width))
+    products = multiply(gather(table, flat), d_rows)._view((d_rows.size,), LoD._of([by_row]))
+    return d_table, sequence_pool(products, "sum")._view(weights._shape, weights._lod)
+
+
+def sequence_scatter(x: Tensor, ids: Tensor, updates: Tensor) -> Tensor:
+    """A copy of `x` with `updates[r]` added at `[i, ids[r]]`, for each row r of sequence i.
+
+    >>> hal.ops.sequence_scatter(
+    ...     hal.tensor([[0, 0], [0, 0]]), hal.ragged([[1, 1], [0]]), hal.tensor([1, 2, 5])
+    ... ).tolist()
+    [[0, 3], [5, 0]]
+    """
+    call = Call("sequence_scatter", x)
+    call.needs(x, NUMBERS, "x")
+    if x.ndim < 2:
+        raise ValueError(f"sequence_scatter: x has shape {x._shape}; it needs [sequences, n, ...]")
+    count, columns, *cell = x._shape
+    flat = _flat_ids(call, ids, columns, ragged=True)
+    call.given_lod(ids._lod, count)
+    call.other(updates, "updates")
+    column = not cell and updates._shape[1:] == (1,)
+    call.other(updates, "updates", (flat.size, 1) if column else (flat.size, *cell))
+    if len(updates._lod) and not np.array_equal(updates._lod[-1], ids._lod[-1]):
+        raise LoDError("sequence_scatter: updates must have the sequences of ids, or no LoD")
+    if not flat.size:
+        return x.copy()
+    # Looking the ids up in 0, 1, 2, ... widens them and checks their range.
+    checked = gather(Indices(np.arange(columns)).on(call.place), flat)
+    cells = add(checked, _sequence_numbers(call, ids._lod), alpha=columns)
+    sums = call.new((count * columns, *cell))
+    _sum_by_id(call, cells, updates._view((flat.size, *cell)), sums)
+    total = sums._view(x._shape, x._lod)
+    total._layout = x._layout
+    return add(x, total, out=total)
+
+
+def _id_shape(ids: Tensor) -> tuple[int, ...]:
+    return ids._shape[:1] if ids._shape[1:] == (1,) else ids._shape
+
+
+def _flat_ids(call: Call, ids: Tensor, limit: int, ragged: bool = False) -> Tensor:
+    call.other(ids, "ids")
+    if ids.size:  # an empty list has no dtype to speak of
+        call.needs(ids, INTEGERS, "ids")
+    if ragged:
+        call.innermost(ids._lod, "ids")
+        if ids.size != ids._shape[0]:
+            raise ValueError(f"{call.name}: ids has shape {ids._shape}, and needs one id a row")
+    if ids.size and not limit:
+        raise IndexError(f"{call.name}: every id is out of range, as there is nothing to index")
+    return ids._view((ids.size,))
+
+
+def _bags(
+    call: Call, ids: Tensor, mode: str, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The checked ids, offsets and weights of `embedding_pool`."""
+    call.choice(mode, _MODES, "mode")
+    call.needs(call.x, _MODES[mode], f"for mode {mode!r}, table")
+    flat = _flat_ids(call, ids, call.x._shape[0], ragged=True)
+    if weights is not None:
+        call.needs(call.x, FLOATS, "with weights, table")
+        call.other(weights, "weights")
+        call.other(weights, "weights", (flat.size, 1) if weights.ndim == 2 else flat._shape)
+        weights = weights._view(flat._shape)
+    return flat, ids._lod._levels[-1].on(call.place), weights
+
+
+def _sequence_numbers(call: Call, lod: LoD) -> Tensor:
+    """For each row, the number of its innermost sequence."""
+    level = lod._levels[-1]
+    numbers = level.derived("numbers", lambda: Indices(np.arange(lod._count))).on(call.place)
+    out = call.new((lod._rows,), dtype=INT64)
+    return call.run("copy_rows", numbers, level.on(call.place), None, 0, out)
+
+
+def _sum_by_id(
+    call: Call,
+    ids: Tensor,
+    rows: Tensor,
+    out: Tensor,
+    sources: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """`out[ids[r]] += rows[sources[r]] * weights[r]` from zero; `sources[r]` is by default r.
+
+    Sorting by id turns this into pooling, which needs no atomics and adds in a fixed order.
+    """
+    if not ids.size or not out.size:
+        call.fill(out, 0)
+        return out
+    offsets = call.new((out._shape[0] + 1,), dtype=INT64)
+    order = call.run("group_ids", ids, offsets, call.new(ids._shape, dtype=INT64))
+    weights = None if weights is None else gather(weights, order)
+    picks = order if sources is None else gather(sources, order)
+    return call.run("embedding_pool", rows, picks, weights, offsets, "sum", None, out)

@@ -1,0 +1,115 @@
+"""Between ragged and dense batches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hal.data import creation, integers
+from hal.data.indices import Indices, offsets_of
+from hal.data.tensor import Tensor
+from hal.ops.call import Call, LoDLike
+from hal.runtime.dtypes import as_scalar
+from hal.runtime.place import Place
+
+_SIDES = ("right", "left")
+
+
+def sequence_pad(
+    x: Tensor,
+    length: int | None = None,
+    pad_value: Any = 0,
+    side: str = "right",
+    truncate: bool = False,
+) -> Tensor:
+    """A dense `[sequences, length, ...]`, by default as long as the longest sequence.
+
+    `pad_value` is a scalar or a row. With `truncate`, a longer sequence keeps its head when
+    padding is on the right, and its tail when it is on the left.
+
+    >>> hal.ops.sequence_pad(hal.ragged([[1, 2], [3]])).tolist()
+    [[1, 2], [3, 0]]
+    """
+    call = Call("sequence_pad", x)
+    level = call.innermost(x._lod)
+    call.choice(side, _SIDES, "side")
+    length = level.longest() if length is None else call.integer(length, "length", 0)
+    if not truncate and level.longest() > length:
+        raise ValueError(
+            f"sequence_pad: sequence {level.lengths().argmax()} has {level.longest()} rows, more "
+            f"than length {length}; raise length, or pass truncate=True"
+        )
+    pad = _pad(call, pad_value)
+    out = call.new((x._lod._count, length, *x._shape[1:]), x._lod._without_innermost())
+    return call.run("pad_rows", x, level.on(call.place), pad, side == "left", out)
+
+
+def _pad(call: Call, value: Any) -> Any:
+    x = call.x
+    row = x._shape[1:]
+    if isinstance(value, Tensor):
+        if value.size == 1 and value._shape != row:  # one value for every column
+            call.other(value, "pad_value", value._shape)
+            out = call.new(row)
+            whole = Indices(np.array([0, out.size])).on(call.place)
+            call.run("copy_rows", value._view((1,)), whole, None, 0, out._view((out.size,)))
+            return out
+        call.other(value, "pad_value", row)
+        return value
+    array = np.asarray(value)
+    if array.size == 1:
+        return as_scalar(array.reshape(()), x._dtype, "pad_value")
+    if array.shape != row:
+        raise ValueError(f"sequence_pad: pad_value has shape {array.shape}; a row has {row}")
+    converted = creation.as_array(array, x._dtype)
+    if x._dtype.kind in "biu" and not np.array_equal(converted, array):
+        raise ValueError(f"sequence_pad: dtype {x._dtype} cannot hold pad_value {value!r}")
+    return creation.tensor(converted, place=call.place)
+
+
+def sequence_unpad(x: Tensor, lod: LoDLike, side: str = "right") -> Tensor:
+    """The inverse of `sequence_pad`: the rows of `x` that `lod` says are no padding."""
+    call = Call("sequence_unpad", x)
+    if x.ndim < 2:
+        raise ValueError(
+            f"sequence_unpad: x has shape {x._shape}; it needs [sequences, length, ...]"
+        )
+    call.choice(side, _SIDES, "side")
+    lod = call.given_lod(lod, x._shape[0])
+    level, (count, length, *row) = lod._levels[-1], x._shape
+    if level.longest() > length:
+        raise ValueError(
+            f"sequence_unpad: sequence {level.lengths().argmax()} has {level.longest()} rows, "
+            f"but x is only {length} long"
+        )
+
+    def find_starts() -> Indices:
+        starts = np.arange(count, dtype=np.int64) * length
+        return Indices(starts if side == "right" else starts + (length - level.lengths()))
+
+    starts = level.derived(("unpad", length, side), find_starts).on(call.place)
+    rows, out = x._view((count * length, *row)), call.new((lod._rows, *row), lod)
+    return call.run("copy_rows", rows, level.on(call.place), starts, 1, out)
+
+
+def sequence_mask(
+    lengths: Any, length: int | None = None, dtype: Any = bool, place: Place | str | None = None
+) -> Tensor:
+    """`out[..., j] = j < lengths[...]`, by default as long as the greatest length.
+
+    >>> hal.ops.sequence_mask([1, 2], dtype="int32").tolist()
+    [[1, 0], [1, 1]]
+    """
+    counts = integers.whole_numbers(lengths, "sequence_mask: lengths").astype(np.int64)
+    if place is None and isinstance(lengths, Tensor):
+        place = lengths.place
+    call = Call("sequence_mask", creation.empty((0,), dtype, place))
+    length = int(counts.max(initial=0)) if length is None else call.integer(length, "length", 0)
+    out = call.new((*counts.shape, length))
+    level = Indices(offsets_of(counts.reshape(-1).clip(0, length)))
+    ones = call.new((int(level.values[-1]),))
+    call.fill(ones, 1)
+    rows = out._view((counts.size, length))
+    call.run("pad_rows", ones, level.on(call.place), out._dtype.type(0), False, rows)
+    return out

@@ -1,0 +1,160 @@
+"""Operators that repeat, reorder, join or drop rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hal.data import batches, integers
+from hal.data.creation import tensor
+from hal.data.indices import Indices, offsets_of
+from hal.data.lod import NO_LOD, LoD
+from hal.data.tensor import Tensor
+from hal.errors import LoDError
+from hal.ops.call import INTEGERS, Call, LoDLike
+from hal.ops.pooling import sequence_pool
+from hal.runtime.dtypes import BYTE, INT64
+
+
+def sequence_expand_as(x: Tensor, lod: LoDLike) -> Tensor:
+    """Row i of `x` fills innermost sequence i of `lod`.
+
+    >>> hal.ops.sequence_expand_as(hal.tensor([7, 8]), [[0, 2, 3]]).tolist()
+    [[7, 7], [8]]
+    """
+    call = Call("sequence_expand_as", x)
+    lod = call.given_lod(lod, x._shape[0])
+    out = call.new((lod._rows, *x._shape[1:]), lod)
+    return call.run("copy_rows", x, lod._levels[-1].on(call.place), None, 0, out)
+
+
+def sequence_expand(x: Tensor, repeats: Any) -> Tensor:
+    """Sequence i (row i, without a LoD) stands `repeats[i]` times."""
+    call = Call("sequence_expand", x)
+    lod = x._lod
+    times = _per_sequence(call, repeats, "repeats", lod._count if len(lod) else x._shape[0])
+    copies = offsets_of(times)
+    if not len(lod):
+        return sequence_expand_as(x, LoD._of([Indices(copies)])).with_lod(None)
+    level = Indices(offsets_of(np.repeat(lod.lengths(), times)))
+    outer = [*lod._levels[:-2], *(Indices(copies[above.values]) for above in lod._levels[-2:-1])]
+    starts = Indices(np.repeat(lod[-1][:-1], times))
+    return _copy(call, x, level, starts, LoD._of([*outer, level]))
+
+
+def sequence_reverse(x: Tensor) -> Tensor:
+    """Each sequence's rows in reverse order."""
+    call = Call("sequence_reverse", x)
+    offsets = call.innermost(x._lod).on(call.place)
+    ends = offsets._rows(1, offsets._shape[0])
+    return call.run("copy_rows", x, offsets, ends, -1, call.new(x._shape, x._lod))
+
+
+def sequence_slice(x: Tensor, starts: Any, lengths: Any) -> Tensor:
+    """`lengths[i]` rows of sequence i, from its row `starts[i]`."""
+    call = Call("sequence_slice", x)
+    level = call.innermost(x._lod)
+    starts = _per_sequence(call, starts, "starts", x._lod._count)
+    lengths = _per_sequence(call, lengths, "lengths", x._lod._count)
+    if (beyond := lengths > level.lengths() - starts).any():
+        i = int(beyond.argmax())
+        raise ValueError(
+            f"sequence_slice: sequence {i} has {level.lengths()[i]} rows, too few for "
+            f"start {starts[i]} and length {lengths[i]}"
+        )
+    kept = Indices(offsets_of(lengths))
+    return _copy(call, x, kept, Indices(level.values[:-1] + starts), x._lod._with_innermost(kept))
+
+
+def sequence_concat(tensors: Iterable[Tensor]) -> Tensor:
+    """Sequence i of the result joins sequence i of every tensor."""
+    parts = batches.check_joinable(tensors, "sequence_concat")
+    call = Call("sequence_concat", parts[0])
+    lod = parts[0]._lod
+    levels = [call.innermost(part._lod, f"tensor {i}") for i, part in enumerate(parts)]
+    for i, part in enumerate(parts):
+        if (
+            part._lod._count != lod._count
+            or part._lod._without_innermost() != lod._without_innermost()
+        ):
+            raise LoDError(
+                f"sequence_concat: tensor {i} ({part._lod._count} sequences) and tensor 0 "
+                f"({lod._count}) must have as many sequences, and the same outer levels"
+            )
+
+    def interleave() -> tuple[Indices, Indices, Indices]:
+        bases = offsets_of(np.array([part._shape[0] for part in parts]))
+        starts = np.stack([level.values[:-1] for level in levels], axis=1) + bases[:-1]
+        pieces = offsets_of(np.stack([level.lengths() for level in levels], axis=1).reshape(-1))
+        return Indices(pieces), Indices(starts.reshape(-1)), Indices(pieces[:: len(parts)].copy())
+
+    pieces, starts, joined = levels[0].derived(("concat", *(v.key for v in levels)), interleave)
+    stacked = batches.stack_rows(parts, NO_LOD)
+    return _copy(call, stacked, pieces, starts, lod._with_innermost(joined))
+
+
+def sequence_reshape(x: Tensor, width: int) -> Tensor:
+    """Each sequence's elements, cut into rows of `width`."""
+    call = Call("sequence_reshape", x)
+    level = call.innermost(x._lod)
+    width, old = call.integer(width, "width", 1), math.prod(x._shape[1:])
+
+    def rescale() -> Indices:
+        offsets, rest = np.divmod(level.values * old, width)
+        if rest.any():
+            i = int((rest != 0).argmax()) - 1
+            raise ValueError(
+                f"sequence_reshape: sequence {i} has {level.lengths()[i] * old} elements, "
+                f"which width {width} does not divide"
+            )
+        return Indices(offsets)
+
+    lod = x._lod._with_innermost(level.derived(("reshape", old, width), rescale))
+    return x._view((lod._rows, width), lod).copy()
+
+
+def sequence_erase(x: Tensor, tokens: Any) -> Tensor:
+    """`x`, which holds one integer a row, without `tokens`. Waits, as the LoD depends on it.
+
+    >>> hal.ops.sequence_erase(hal.ragged([[1, 2], [2]]), [2]).tolist()
+    [[1], []]
+    """
+    call = Call("sequence_erase", x)
+    level, rows = call.innermost(x._lod), x._shape[0]
+    call.needs(x, INTEGERS, "x")
+    if x.size != rows:
+        raise ValueError(f"sequence_erase: x has shape {x._shape}, and needs one token a row")
+    limits = np.iinfo(x._dtype)
+    listed = integers.host_array(list(tokens) if isinstance(tokens, set | frozenset) else tokens)
+    if listed.dtype.kind != "u":  # uint64 tokens may be above any int64
+        listed = integers.whole_numbers(listed, "sequence_erase: tokens")
+    wanted = set(listed.reshape(-1).tolist())
+    possible = sorted(token for token in wanted if limits.min <= token <= limits.max)
+    if not possible or not rows:
+        return x.copy()
+    erased = call.new((rows,), x._lod, BYTE)
+    call.run("find_tokens", x, tensor(possible, None, call.place, x._dtype), erased)
+    order = call.run(
+        "group_ids", erased, call.new((3,), dtype=INT64), call.new((rows,), dtype=INT64)
+    )
+    losses = sequence_pool(erased, "sum").numpy().astype(np.int64)
+    lod = x._lod._with_innermost(Indices(offsets_of(level.lengths() - losses)))
+    return call.run(
+        "gather", x, order._rows(0, lod._rows), call.new((lod._rows, *x._shape[1:]), lod)
+    )
+
+
+def _per_sequence(call: Call, values: Any, role: str, count: int) -> NDArray[np.int64]:
+    array = integers.counts(values, f"{call.name}: {role}")
+    if len(array) != count:
+        raise ValueError(f"{call.name}: {role} has {len(array)} entries for {count} sequences")
+    return array.astype(np.int64, copy=False)
+
+
+def _copy(call: Call, x: Tensor, pieces: Indices, starts: Indices, lod: LoD) -> Tensor:
+    out = call.new((lod._rows, *x._shape[1:]), lod)
+    return call.run("copy_rows", x, pieces.on(call.place), starts.on(call.place), 1, out)
