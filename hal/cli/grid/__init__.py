@@ -1,0 +1,1 @@
+"""The benchmark grid behind `hal bench`: its workloads, its cells, their timing and checking."""
