@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hal.plugin import Context, Tensor, host_view, implement, parallel_copy, signatures
+from hal_cpu.kernels import plain
 
 
 def memcpy(context: Context, dst: Tensor, src: Tensor) -> None:
@@ -21,3 +22,6 @@ def register(backend: str) -> None:
     for name in signatures.COPIES:
         implement(name, memcpy, backend=backend)
     implement("fill", fill, backend=backend)
+    for name in signatures.WRITES:
+        if hasattr(plain, name):
+            implement(name, np.errstate(all="ignore")(getattr(plain, name)), backend=backend)

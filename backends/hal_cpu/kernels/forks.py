@@ -1,0 +1,17 @@
+"""The lock under which Numba is imported and compiles.
+
+A fork waits for it. Otherwise a child could inherit a half-imported Numba, or its compiler lock
+held by a thread that the child does not have.
+"""
+
+import os
+import threading
+
+compiling = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compiling.acquire,
+        after_in_parent=compiling.release,
+        after_in_child=compiling.release,
+    )
