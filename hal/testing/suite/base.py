@@ -1,0 +1,166 @@
+"""The fixtures and hooks that all features share."""
+
+from __future__ import annotations
+
+import re
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, ClassVar
+
+import pytest
+
+import hal
+from hal.kernels import dispatch
+from hal.runtime.dtypes import as_dtype
+from hal.testing import comparison
+from hal.testing.batch import Batch
+from hal.testing.samples import Row, Samples, tile_rows
+
+TIMEOUT = 120.0
+"""Seconds after which work that should end counts as stuck."""
+
+NewContext = Callable[[], hal.Context]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What may make a backend choose another kernel."""
+
+    dtype: str
+    row: Row
+    depth: int = 1
+    unaligned: bool = False
+
+    def __str__(self) -> str:
+        parts = [self.dtype, f"row{'x'.join(map(str, self.row))}" if self.row else "vector"]
+        parts += [f"depth{self.depth}"] * (self.depth > 1) + ["unaligned"] * self.unaligned
+        return "-".join(parts)
+
+
+def cases(names: str, *values: Any) -> pytest.MarkDecorator:
+    return pytest.mark.parametrize(names, values, ids=str)
+
+
+class Trial(Samples):
+    """Samples of one variant, and `hal.testing.check` for them."""
+
+    def __init__(self, place: hal.Place, variant: Variant, seed: int) -> None:
+        super().__init__(seed)
+        self.place, self.variant = place, variant
+        self.tile = tile_rows(variant.row, variant.dtype)
+        self.layout = ""
+
+    def batches(self, row: Row | None = None, dtype: str | None = None) -> Iterator[Batch]:
+        """A batch in each of the hard layouts."""
+        variant = self.variant
+        row, dtype = variant.row if row is None else row, dtype or variant.dtype
+        for self.layout, lengths in self.layouts(self.tile).items():  # noqa: B020
+            yield self.batch(lengths, row, dtype, variant.depth)
+        self.layout = ""
+
+    def rows(self, count: int) -> Batch:
+        return self.dense((count, *self.variant.row), self.variant.dtype)
+
+    def check(self, name: str, *args: Any, **options: Any) -> Any:
+        unaligned = self.variant.unaligned
+        try:
+            return comparison.check(self.place, name, *args, unaligned=unaligned, **options)
+        except Exception as error:
+            if self.layout:
+                error.add_note(f"The batch had {self.layout}, for tiles of {self.tile} rows.")
+            raise
+
+
+def is_missing(error: hal.BackendUnavailableError) -> bool:
+    """Whether the machine lacks something, as opposed to the plugin being broken or absent."""
+    return error.missing != "plugin"
+
+
+class Base:
+    place_name: ClassVar[str]
+    expected_failures: ClassVar[Mapping[str, str]] = {}
+
+    def driver_base_ptr(self, tensor: hal.Tensor) -> int | None:
+        """Where the driver itself says that the tensor's chunk starts, or None if it cannot."""
+        return None
+
+    def doubling_source(self, place: hal.Place) -> Any:
+        """A kernel `twice(x, n)` for `hal.kernels.compile`, which doubles n int64 values."""
+        if not place.is_host:
+            return resources.files(__package__).joinpath("double.c").read_text("utf-8")
+
+        def twice(i: int, x: Any, n: int) -> None:
+            x[i] *= 2
+
+        return twice
+
+    @contextmanager
+    def optional(self, place: hal.Place, feature: str) -> Iterator[None]:
+        """Around the rest of a test, if a backend may refuse what it asks for."""
+        try:
+            yield
+        except hal.UnsupportedError as error:
+            pytest.skip(f"{feature} is unsupported: {error}")
+
+    @pytest.fixture
+    def place(self) -> hal.Place:
+        try:
+            return hal.Place(self.place_name)
+        except hal.BackendUnavailableError as error:
+            if is_missing(error):
+                pytest.skip(str(error))
+            raise
+
+    @pytest.fixture(autouse=True)
+    def _expect_failure(self, request: pytest.FixtureRequest) -> None:
+        for pattern, reason in self.expected_failures.items():
+            # Not fnmatch: the names of parametrised tests hold brackets.
+            wanted = ".*".join(map(re.escape, pattern.split("*")))
+            if re.fullmatch(rf"{wanted}(\[.*\])?", request.node.name):
+                request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
+    @pytest.fixture(autouse=True)
+    def _note_fallbacks(self, request: pytest.FixtureRequest) -> Iterator[None]:
+        def note(name: str, context: hal.Context) -> None:
+            if ("fallback", name) not in request.node.user_properties:
+                request.node.user_properties.append(("fallback", name))
+
+        dispatch.observers.append(note)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", hal.FallbackWarning)
+            yield
+        dispatch.observers.remove(note)
+
+    @pytest.fixture
+    def new_context(self, place: hal.Place) -> Iterator[NewContext]:
+        made: list[hal.Context] = []
+
+        def make() -> hal.Context:
+            made.append(hal.Context(place))
+            return made[-1]
+
+        yield make
+        for context in made:
+            context.close()
+
+    @pytest.fixture
+    def gate(self) -> Iterator[hal.HostEvent]:
+        """Opened at the end in any case, so that a test that fails leaves no queue stuck."""
+        gate = hal.HostEvent()
+        yield gate
+        gate.set_finished()
+
+    @pytest.fixture
+    def variant(self) -> Variant:
+        return Variant("float32", ())
+
+    @pytest.fixture
+    def trial(self, place: hal.Place, variant: Variant) -> Trial:
+        if as_dtype(variant.dtype) not in place.info.dtypes:
+            with self.optional(place, variant.dtype):
+                raise hal.UnsupportedError(f"{place} does not compute in it")
+        return Trial(place, variant, zlib.crc32(str(variant).encode()))
