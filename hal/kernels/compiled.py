@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from hal.data.tensor import Tensor
+from hal.kernels.registry import as_positions
 from hal.runtime.context import context_of
+from hal.runtime.dtypes import known
 from hal.runtime.inventory import as_place
 from hal.runtime.place import Place, worker_of
 from hal.runtime.queue import Task, Thread
@@ -37,7 +39,7 @@ class CompiledKernel:
         if writes is None:
             positions = tuple(i for i, tensor in tensors.items() if not tensor.readonly)
         else:
-            positions = tuple(map(operator.index, writes))
+            positions = as_positions(writes)
         for position in positions:
             if position not in tensors:
                 raise ValueError(
@@ -56,8 +58,11 @@ class CompiledKernel:
                     f"{self.name!r} was compiled for {self.place}, but argument {position} is on "
                     f"{arg.place}; move it with t.to(place)"
                 )
-        # A Python number has no width, and device code would misread it silently.
-        elif not isinstance(arg, np.generic | (int | float if self.place.is_host else np.generic)):
+        elif not (
+            (isinstance(arg, np.generic) and arg.dtype in known)
+            # A Python number has no width, and device code would misread it silently.
+            or (self.place.is_host and isinstance(arg, int | float))
+        ):
             raise TypeError(
                 f"argument {position} of {self.name!r} is {type(arg).__name__}; pass a tensor, or "
                 "a NumPy scalar of the parameter's type, such as np.int64(n)"

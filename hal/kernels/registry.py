@@ -40,27 +40,33 @@ def register(
     >>> hal.kernels.call("square", hal.tensor([2, 3], place="cpu")).tolist()
     [4, 9]
     """
-    if not (isinstance(name, str) and isinstance(backend, str)):
-        raise TypeError(f"a kernel's name and backend are strings, not {name!r} and {backend!r}")
-    backend = backend.strip().lower()
-    if not discovery.NAME.fullmatch(backend):
-        raise ValueError(f"{backend!r} is not a backend's name, such as 'cuda'")
+    if not isinstance(name, str):
+        raise TypeError(f"a kernel's name is a string, not {name!r}")
+    if not (layout is None or isinstance(layout, str)):
+        raise TypeError(f"layout must be a tag such as 'NCHW', or None, not {layout!r}")
+    backend = _backend_name(backend)
     served = None
     if dtypes is not None:
         many = isinstance(dtypes, Iterable) and not isinstance(dtypes, str)
         served = tuple(dict.fromkeys(map(as_dtype, dtypes if many else [dtypes])))
         if not served:
             raise ValueError("dtypes is empty; name some, or pass None for all")
-    positions = tuple(map(operator.index, writes))
-    if min(positions, default=0) < 0:
-        raise ValueError(f"writes is {positions}; positions count from 0, after the context")
+    positions = as_positions(writes)
+    if name in signatures.WRITES:
+        if not {*positions} <= {*signatures.WRITES[name]}:
+            raise ValueError(
+                f"the operators call a kernel named {name!r}, which writes the positions "
+                f"{signatures.WRITES[name]}; follow hal.plugin.signatures, or choose another name"
+            )
+        positions = signatures.WRITES[name]
+    queued = queued or name in signatures.COPIES  # the core sends these in the midst of a copy
 
     def add(function: F) -> F:
         if not callable(function):
             raise TypeError(f"a kernel is a function, not {function!r}")
-        _load(backend)  # so that a key of the plugin's own counts as taken
         task = Task(name, function, positions, updates=not queued)
-        table.add(Kernel(name, backend, served, layout, queued, task), replace)
+        kernel = Kernel(name, backend, served, layout, queued, task)
+        table.add(kernel, replace, discovery.prepare_registration(backend))
         return function
 
     return add
@@ -82,13 +88,26 @@ def implement(
 
 def list_kernels(backend: str | None = None) -> list[Kernel]:
     """The registered kernels of one backend, or of all. Starts no driver."""
-    backend = backend and backend.strip().lower()
-    _load(backend)
+    backend = None if backend is None else _backend_name(backend)
+    discovery.load_if_usable(backend)
     found = [kernel for kernel in table.entries() if backend in (None, kernel.backend)]
     return sorted(found, key=lambda kernel: (kernel.backend, kernel.name))
 
 
-def _load(backend: str | None) -> None:
-    for plugin in discovery.plugins():
-        if backend in (None, plugin.name):
-            discovery.load_if_usable(plugin)
+def as_positions(writes: Iterable[int]) -> tuple[int, ...]:
+    try:
+        positions = tuple(dict.fromkeys(map(operator.index, writes)))
+    except TypeError:
+        raise TypeError(f"writes lists positions, such as (0,), not {writes!r}") from None
+    if min(positions, default=0) < 0:
+        raise ValueError(f"writes is {positions}; positions count from 0, at the first argument")
+    return positions
+
+
+def _backend_name(backend: str) -> str:
+    advice = "give a backend's name, such as 'cuda' or place.backend"
+    if not isinstance(backend, str):
+        raise TypeError(f"backend is {backend!r}; {advice}")
+    if not discovery.NAME.fullmatch(name := backend.strip().lower()):
+        raise ValueError(f"backend is {backend!r}; {advice}")
+    return name

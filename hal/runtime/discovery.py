@@ -1,11 +1,19 @@
-"""Finding and loading plugins: each when it is first needed, and at no other's risk."""
+"""Finding and loading plugins: each when it is first needed, and at no other's risk.
+
+A module may register kernels while Python holds its import lock, and a plugin may import modules
+while it holds its own lock. So that the two never wait for each other, an entry point is imported
+outside the plugin's lock, and registering never waits for a load that has begun.
+"""
 
 from __future__ import annotations
 
+import operator
 import re
 import threading
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from hal.errors import BackendUnavailableError, UnknownPlaceError
@@ -18,8 +26,10 @@ if TYPE_CHECKING:
 GROUP = "hal.backends"
 NAME = re.compile(r"[a-z][a-z0-9_.-]*")
 _OWN_DISTRIBUTION = "lodhal"
-_CLASSES = ("place_class", "context_class", "event_class", "allocator_class")
 _COPIES = ("memcpy_h2d", "memcpy_d2h", "memcpy_d2d")
+
+# The plugins that this thread is loading, innermost first.
+_loading: ContextVar[tuple[Plugin, ...]] = ContextVar("hal.loading", default=())
 
 
 class Plugin:
@@ -28,66 +38,96 @@ class Plugin:
     def __init__(self, entry_point: EntryPoint) -> None:
         self.entry_point = entry_point
         self.name = entry_point.name.lower()
-        self.distribution = entry_point.dist.name if entry_point.dist else "unknown"
+        self.distribution = (entry_point.dist and entry_point.dist.name) or "unknown"
         self.lock = threading.RLock()
+        self.journal = table.Journal(self.name)
         self.backend: Backend | None = None
         self.failure: BackendUnavailableError | None = None
-        self.loading = False
+        self.attempted = False  # somebody has begun to load it
         self.started = False  # its driver was touched
         self.places: list[Any] | None = None
 
     def load(self) -> Backend:
         """Import the plugin and register its kernels. Starts no driver."""
-        with self.lock:
-            if self.backend is None:
-                self.loading = True
-                try:
-                    with self._isolated(), table.all_or_nothing():
-                        self.backend = self._make_backend(_import(self.entry_point))
-                finally:
-                    self.loading = False
-            return self.backend
+        if self.backend is None:
+            if self in _loading.get():
+                raise self._error("it was asked for while it is being loaded")
+            self.attempted = True
+            self.journal.fresh.clear()
+            token = _loading.set((self, *_loading.get()))
+            try:
+                # Half an import proves nothing: the rest may define what is missing now.
+                final = not self.is_being_imported()
+                with self._isolated(final):
+                    named = _import(self.entry_point)
+                with self.lock, self._isolated(final):
+                    if self.backend is None:
+                        self.backend = self._make_backend(named)
+            finally:
+                _loading.reset(token)
+                if self.backend is None and self.failure is not None:
+                    self.journal.undo()
+        return self.backend
 
     def open(self) -> list[Any]:
         """Start the driver, and return its places."""
-        with self.lock:
-            backend = self.load()
-            with self._isolated():
-                if self.places is None:
-                    self.started = True
-                    count = backend.device_count()
-                    if count < 1:
-                        raise BackendUnavailableError("it found no device", missing="device")
-                    self.places = [backend.place_class._make(backend, i) for i in range(count)]
+        backend = self.load()
+        with self.lock, self._isolated():
+            if self.places is None:
+                self.started = True
+                self.places = _open_devices(backend)
             return self.places
 
     def fail(self, reason: str, missing: str = "plugin", remedy: str = "") -> None:
-        self.failure = BackendUnavailableError(
+        self.failure = self._error(reason, missing, remedy)
+
+    def is_being_imported(self) -> bool:
+        """Whether the caller runs as part of importing a module of the plugin's package."""
+        package = re.split(r"[\s.:]", self.entry_point.value)[0]
+        return any(
+            frame.f_code.co_name == "<module>"
+            and str(frame.f_globals.get("__name__")).partition(".")[0] == package
+            for frame, _ in traceback.walk_stack(None)
+        )
+
+    def _error(
+        self, reason: str, missing: str = "plugin", remedy: str = ""
+    ) -> BackendUnavailableError:
+        return BackendUnavailableError(
             f"backend {self.name!r} (from {self.distribution}) is unavailable: {reason}",
             missing=missing,
             remedy=remedy,
         )
 
     @contextmanager
-    def _isolated(self) -> Iterator[None]:
-        if self.failure is None:
+    def _isolated(self, final: bool = True) -> Iterator[None]:
+        """Turn whatever the plugin raises into its failure, which is kept if `final`."""
+        failure = self.failure
+        if failure is None:
             try:
                 yield
                 return
             except KeyboardInterrupt:
                 raise
-            except BackendUnavailableError as error:
-                self.fail(error.reason, error.missing, error.remedy)
             except BaseException as error:  # sys.exit() in a plugin must not end the program
-                remedy = f"Repair or uninstall {self.distribution}."
-                self.fail(f"{type(error).__name__}: {error}", remedy=remedy)
-                assert self.failure is not None
-                self.failure.__cause__ = error
-        failure = self.failure
-        assert failure is not None
+                failure = self.failure or self._explain(error)
+                if final:
+                    self.failure = failure
         raise BackendUnavailableError(
             failure.reason, missing=failure.missing, remedy=failure.remedy
         ) from failure.__cause__
+
+    def _explain(self, error: BaseException) -> BackendUnavailableError:
+        if isinstance(error, BackendUnavailableError):
+            failure = self._error(str(error.reason), error.missing, error.remedy)
+        else:
+            reason = "".join(traceback.format_exception_only(error)).strip()
+            failure = self._error(reason, remedy=f"Repair or uninstall {self.distribution}.")
+        # Frames would keep the caller's variables alive for good, so keep them as text.
+        error.add_note("".join(traceback.format_exception(error)).rstrip())
+        error.__cause__ = error.__context__ = None
+        failure.__cause__ = error.with_traceback(None)
+        return failure
 
     def _make_backend(self, named: Any) -> Backend:
         if not (isinstance(named, type) and issubclass(named, Backend)):
@@ -101,15 +141,43 @@ class Plugin:
                     f"it declares api_version {version}, and this hal has {API_VERSION}",
                     remedy=f"Install versions of {self.distribution} and lodhal that match.",
                 )
-        for attribute in _CLASSES:
-            if hooks := sorted(getattr(named, attribute).__abstractmethods__):
-                raise TypeError(f"its {attribute} lacks the required hooks {', '.join(hooks)}")
+        _check_classes(named)
         backend: Backend = named(self.name)
         backend.register_kernels()
         for name in _COPIES:
             if table.find(name, self.name, None, None) is None:
                 raise TypeError(f"it does not register the required kernel {name} for every dtype")
         return backend
+
+
+def _check_classes(backend: type[Backend]) -> None:
+    from hal.memory.allocator import Allocator  # late, as these modules import this one
+    from hal.runtime.context import Context
+    from hal.runtime.event import Event
+    from hal.runtime.place import Place
+
+    for base in (Place, Allocator, Context, Event):
+        attribute = f"{base.__name__.lower()}_class"
+        given: Any = getattr(backend, attribute, None)
+        if base not in getattr(given, "__mro__", ()):
+            raise TypeError(f"its {attribute} is not a subclass of hal.plugin.{base.__name__}")
+        if hooks := sorted(given.__abstractmethods__):
+            raise TypeError(f"its {attribute} lacks the required hooks {', '.join(hooks)}")
+
+
+def _open_devices(backend: Backend) -> list[Any]:
+    from hal.runtime.place import PlaceInfo
+
+    count = operator.index(backend.device_count())
+    if count < 1:
+        raise BackendUnavailableError("it found no device", missing="device")
+    places = [backend.place_class._make(backend, index) for index in range(count)]
+    for place in places:  # lists of places must not trip over these later
+        if not isinstance(place.info, PlaceInfo):
+            raise TypeError(f"Place.driver_open returned {place.info!r}, not a PlaceInfo")
+        if not isinstance(place.priority, int | float):
+            raise TypeError(f"the priority of {place} is {place.priority!r}, not a number")
+    return places
 
 
 def _import(entry_point: EntryPoint) -> Any:
@@ -167,11 +235,23 @@ def plugin_named(name: str) -> Plugin:
     )
 
 
-def load_if_usable(plugin: Plugin) -> None:
-    """Have the plugin's kernels in the table, unless it is broken."""
-    with plugin.lock:
-        if not plugin.loading:  # else its own code is asking
-            try:
+def load_if_usable(backend: str | None) -> None:
+    """Have the kernels of one backend, or of all, in the table, unless it is broken."""
+    for plugin in plugins():
+        if backend in (None, plugin.name):
+            with suppress(BackendUnavailableError):
                 plugin.load()
-            except BackendUnavailableError:
-                return
+
+
+def prepare_registration(backend: str) -> table.Journal | None:
+    """Load `backend`, so that its own keys count as taken.
+
+    If it is a plugin that registers, returns that plugin's journal.
+    """
+    plugin = next((plugin for plugin in plugins() if plugin.name == backend), None)
+    if plugin is not None and plugin.backend is None and plugin.failure is None:
+        if plugin in _loading.get() or plugin.is_being_imported():
+            return plugin.journal
+        if not plugin.attempted:
+            load_if_usable(backend)
+    return next((loading.journal for loading in _loading.get()), None)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,48 +29,53 @@ class Kernel:
 
 
 _kernels: dict[Key, Kernel] = {}
-_local = threading.local()
 
 chosen: dict[tuple[Any, ...], Kernel] = {}
 """Callers' memory of what they looked up. Emptied whenever the table changes."""
 
 
-def add(kernel: Kernel, replace: bool) -> None:
+class Journal:
+    """What one plugin has registered, so that it can be taken back if the plugin fails to load."""
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+        self.displaced: dict[Key, Kernel | None] = {}
+        self.fresh: set[Key] = set()  # since the present attempt to load began
+
+    def yields(self, key: Key) -> bool:
+        """Whether a kernel that came before the plugin's keeps `key`. That is no fault of its."""
+        return key[1] == self.backend and key not in self.fresh
+
+    def undo(self) -> None:
+        with clock.lock:
+            for key, previous in self.displaced.items():
+                if previous is None:
+                    _kernels.pop(key, None)
+                else:
+                    _kernels[key] = previous
+            self.displaced.clear()
+            chosen.clear()
+
+
+def add(kernel: Kernel, replace: bool, journal: Journal | None = None) -> None:
     with clock.lock:
+        free = []
         for key in kernel._keys():
-            if key in _kernels and not replace:
+            if replace or key not in _kernels:
+                free.append(key)
+            elif not (journal and journal.yields(key)):
                 dtype = "any dtype" if key[2] is None else key[2]
                 raise ValueError(
                     f"kernel {kernel.name!r} is already registered for backend "
                     f"{kernel.backend!r}, {dtype} and {kernel.layout or 'any'} layout; "
                     "pass replace=True to take its place"
                 )
-        for key in kernel._keys():
-            if (undo := getattr(_local, "undo", None)) is not None:
-                undo.append((key, _kernels.get(key)))
+        for key in free:
+            if journal:
+                journal.displaced.setdefault(key, _kernels.get(key))
+                journal.fresh.add(key)
             _kernels[key] = kernel
         chosen.clear()
-
-
-@contextmanager
-def all_or_nothing() -> Iterator[None]:
-    """Take back this thread's registrations if the block raises."""
-    outer = getattr(_local, "undo", None)
-    undo: list[tuple[Key, Kernel | None]] = []
-    _local.undo = undo
-    try:
-        yield
-    except BaseException:
-        with clock.lock:
-            for key, previous in reversed(undo):
-                if previous is None:
-                    del _kernels[key]
-                else:
-                    _kernels[key] = previous
-            chosen.clear()
-        raise
-    finally:
-        _local.undo = outer
 
 
 def find(name: str, backend: str, dtype: np.dtype[Any] | None, layout: str | None) -> Kernel | None:
@@ -82,6 +84,13 @@ def find(name: str, backend: str, dtype: np.dtype[Any] | None, layout: str | Non
         if kernel := _kernels.get((name, backend, *key)):
             return kernel
     return None
+
+
+def remember(key: tuple[str, Any, np.dtype[Any], str | None], kernel: Kernel) -> None:
+    """Note the choice for a name, place, dtype and layout, unless it was replaced meanwhile."""
+    with clock.lock:
+        if find(key[0], kernel.backend, key[2], key[3]) is kernel:
+            chosen[key] = kernel
 
 
 def copy_task(name: str, place: Any) -> Task:

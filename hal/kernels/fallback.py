@@ -1,0 +1,105 @@
+"""Running the CPU's kernel for a backend that lacks one: reported, and through queued copies."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hal import settings
+from hal.data import creation, transfer
+from hal.data.tensor import Tensor
+from hal.errors import FallbackWarning, KernelNotFoundError
+from hal.kernels.arguments import map_tensors, tensors_in, written
+from hal.runtime import table
+from hal.runtime.context import Context
+from hal.runtime.dtypes import DType
+from hal.runtime.place import HOST, Place
+from hal.runtime.table import Kernel
+
+_warned: set[tuple[str, str]] = set()
+
+observers: list[Callable[[str, Context], None]] = []
+"""Each is told the name and context of every call that falls back."""
+
+
+def find(name: str, backend: str, dtype: DType | None, layout: str | None) -> Kernel:
+    """The CPU's kernel for a call that `backend` cannot serve."""
+    lack = f"backend {backend!r} has no kernel {name!r}"
+    lack += f" for dtype {dtype}" if dtype is not None else " for a call without tensors"
+    lack += f" and layout {layout}" if layout else ""
+    kernel = table.find(name, Place(HOST).backend, dtype, layout)
+    if kernel is None:
+        others = [
+            f"{k.backend} ({', '.join(map(str, k.dtypes or ['any dtype']))}; "
+            f"{k.layout or 'any'} layout)"
+            for k in table.entries()
+            if k.name == name
+        ]
+        raise KernelNotFoundError(
+            f"{lack}. Registered under that name: {', '.join(others) or 'none'}. "
+            "Add one with hal.kernels.register."
+        )
+    if not settings.fallback_allowed():
+        raise KernelNotFoundError(f"{lack}, and HAL_FALLBACK=error forbids the CPU's")
+    return kernel
+
+
+def run(
+    kernel: Kernel,
+    context: Context,
+    args: Sequence[Any],
+    invoke: Callable[[Kernel, Context, Sequence[Any]], Any],
+) -> Any:
+    """`invoke` the CPU's kernel on copies of `args`; bring its writes and results back."""
+    _report(kernel.name, context, args)
+    host = context._host_twin()
+    outputs = written(kernel, args)
+    inputs = [a for i, a in enumerate(args) if kernel.task.updates or i not in kernel.task.writes]
+    twins: dict[int, Tensor] = {id(t): t for t in tensors_in(args) if t.place.is_host}
+    for tensor in tensors_in(inputs):
+        if id(tensor) not in twins:
+            twins[id(tensor)] = transfer.copy_to(tensor, host.place, context)
+    for out in outputs:
+        if id(out) not in twins:
+            twins[id(out)] = creation.allocate(
+                host, host.place, out.shape, out.dtype, out.lod, out.layout
+            )
+    result = invoke(kernel, host, map_tensors(args, lambda tensor: twins[id(tensor)]))
+    for out in outputs:
+        if twins[id(out)] is not out:
+            transfer.copy(context, out, twins[id(out)])
+    originals = {id(twins[id(tensor)]): tensor for tensor in tensors_in(args)}
+
+    def bring_back(tensor: Tensor) -> Tensor:
+        if id(tensor) in originals:
+            return originals[id(tensor)]
+        if tensor.place is context.place:
+            return tensor
+        return transfer.copy_to(tensor, context.place, context)
+
+    return map_tensors(result, bring_back)
+
+
+def _report(name: str, context: Context, args: Sequence[Any]) -> None:
+    backend = context.place.backend
+    if (name, backend) not in _warned:
+        served = "".join(f" for dtype {tensor.dtype}" for tensor in tensors_in(args)[:1])
+        warnings.warn(
+            f"backend {backend!r} has no kernel {name!r}{served}; "
+            "it runs on the CPU, through copies",
+            FallbackWarning,
+            stacklevel=_user_level(),
+        )
+        _warned.add((name, backend))
+    for observer in observers:
+        observer(name, context)
+
+
+def _user_level() -> int:
+    """The stack level of the first caller outside this package."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("hal."):
+        level, frame = level + 1, frame.f_back
+    return level
