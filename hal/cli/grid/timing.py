@@ -55,11 +55,16 @@ def _repeat(call: Call, times: int) -> Any:
 
 
 def median_seconds(
-    watch: Stopwatch, call: Call, check: Callable[[Any], object], patience: float = 1.0
+    watch: Stopwatch,
+    call: Call,
+    check: Callable[[Any], object],
+    patience: float = 1.0,
+    warm: bool = False,
 ) -> float:
     """The median time of a call over several batches, each of whose last result is checked.
 
-    The first call, which may compile, does not count. Timing stops after `patience` seconds.
+    Unless `warm`, the first call, which may compile, does not count. No batch starts after
+    `patience` seconds.
     """
 
     def batch(times: int) -> float:
@@ -67,7 +72,8 @@ def median_seconds(
         check(result)
         return max(seconds, 1e-9) / times
 
-    batch(1)
+    if not warm:
+        batch(1)
     trial = batch(1)
     times = min(math.ceil(_BATCH_SECONDS / trial), _BATCH_CALLS)
     samples = [trial] if times == 1 else []

@@ -1,0 +1,157 @@
+"""A run's tables and its standing against each target. Prints a saved run: report.py RUN.json"""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+from grid import neighbours_share
+
+from hal.cli.grid import cells
+
+
+def show(record):
+    """Print the report. Returns whether every result was right; a missed target is no error."""
+    sections, targets = record["sections"], []
+    for place, about in record["places"].items():
+        print(f"\n== {place}: {about['device']}, copy rate {about['copy_rate'] / 1e9:,.1f} GB/s")
+        mine = {
+            name: [score for score in scores if score.get("place") == place]
+            for name, scores in sections.items()
+        }
+        for name, section in SECTIONS.items():
+            if mine.get(name):
+                targets += [f"{place}: {line}" for line in section(mine[name], about, record)]
+    for score in sections.get("startup", ()):
+        for state, most in (("warm", 1.5), ("cold", 5)):
+            met = "met   " if score[state] <= most else "MISSED"
+            targets.append(
+                f"cpu: {met} first result, {state}: {score[state]:.2f} s, at most {most}"
+            )
+    _peer_notes(sections.get("grid", []))
+    print("\n== Targets", *targets, sep="\n")
+    failed = [(name, s) for name, scores in sections.items() for s in scores if "error" in s]
+    for name, score in failed:
+        where = f" {score['place']} {cells.label(score)}" if "op" in score else ""
+        print(f"FAILED {name}{where}: {score['error'][:300]}")
+    return not failed
+
+
+def _table(title, scores, key, style):
+    if any(key in score or "error" in score for score in scores):
+        print(f"\n{title}\n{cells.table(scores, key, style)}")
+
+
+def _mean_at_least(what, scores, key, goal, style):
+    if value := cells.mean(score[key] for score in scores if key in score):
+        met = "met   " if value >= goal else "MISSED"
+        yield f"{met} {what}, geometric mean: {value:{style}}, at least {goal:{style}}"
+
+
+def _each(what, scores, key, goal, style, most=False):
+    ranked = sorted((s for s in scores if key in s), key=lambda s: s[key], reverse=most)
+    if not ranked:
+        return
+    missed = [s for s in ranked if (s[key] > goal if most else s[key] < goal)]
+    named = ", ".join(f"{cells.label(s)} {s[key]:{style}}" for s in missed[:8] or ranked[:1])
+    count = f"{len(missed)} of {len(ranked)} miss" if missed else f"worst of {len(ranked)}"
+    bound = f"{'at most' if most else 'at least'} {goal:{style}}"
+    yield f"{'MISSED' if missed else 'met   '} {what}, {bound}; {count}: {named}"
+
+
+def _grid(scores, about, record):
+    _table("Share of the copy rate", scores, "share", ".0%")
+    _table("The best peer's share", scores, "peer_share", ".1%")
+    _table("Times the best peer", scores, "speedup", ".2f")
+    share, speedup = "share of the copy rate", "times the best peer"
+    if about["backend"] == "cpu":
+        yield from _mean_at_least(share, scores, "share", 0.45, ".0%")
+        yield from _mean_at_least(speedup, scores, "speedup", 5, ".2f")
+        yield from _each(speedup, scores, "speedup", 0.9, ".2f")
+    elif about["backend"] == "cuda":
+        yield from _mean_at_least(share, scores, "share", 0.75, ".0%")
+        yield from _mean_at_least(speedup, scores, "speedup", 2.8, ".2f")
+        yield from _each(share, scores, "share", 0.4, ".0%")
+        yield from _each(speedup, scores, "speedup", 0.95, ".2f")
+    elif about["kind"] == "gpu":
+        grid = [score for score in record["sections"]["grid"] if "seconds" in score]
+        cuda = {cells.label(s): s["seconds"] for s in grid if s["place"].startswith("cuda")}
+        ratios = [
+            {"ratio": cuda[cells.label(score)] / score["seconds"]}
+            for score in scores
+            if "seconds" in score and cells.label(score) in cuda
+        ]
+        yield from _mean_at_least("share of our CUDA speed", ratios, "ratio", 0.8, ".0%")
+        yield from _each(share, scores, "share", 0.25, ".0%")
+
+
+def _fresh(scores, about, record):
+    timed = [s | {"ms": s["seconds"] * 1e3} if "seconds" in s else s for s in scores]
+    _table("First call on a fresh LoD, ms", timed, "ms", ".2f")
+    _table("The same, times the best peer with its set-up", scores, "speedup", ".2f")
+    yield from _mean_at_least("fresh LoD, times the best peer", scores, "speedup", 1, ".2f")
+
+
+def _scratch(scores, about, record):
+    yield from _each("scratch over its allowance", scores, "of_allowed", 1, ".2f", most=True)
+
+
+def _shapes(scores, about, record):
+    for dtype, what in (("float32", "odd widths"), ("bfloat16", "bfloat16")):
+        chosen = [dict(score) for score in scores if score["dtype"] == dtype]
+        for score in chosen:
+            usual = neighbours_share(score, record["sections"].get("grid", ()))
+            if usual and "share" in score:
+                score["gap"] = usual / score["share"]
+        _table(f"Share of the copy rate: {what}", chosen, "share", ".0%")
+        yield from _each(f"{what}, neighbours' share over own", chosen, "gap", 1.5, ".2f", True)
+
+
+def _embedding(scores, about, record):
+    _table("embedding_pool, share of the copy rate", scores, "share", ".0%")
+    _table("embedding_pool, times embedding_bag", scores, "speedup", ".2f")
+    yield from _each("embedding_pool, times embedding_bag", scores, "speedup", 1, ".2f")
+    if about["kind"] == "gpu":
+        skewed = [score for score in scores if score["profile"] == "skewed"]
+        yield from _each("the same on skewed lengths", skewed, "speedup", 3, ".2f")
+
+
+def _operators(scores, about, record):
+    print("\nOther operators and gradients, share of the copy rate")
+    for op in dict.fromkeys(score["op"] for score in scores):
+        figures = (
+            f"{s['profile']} x{s['width']} " + (f"{s['share']:4.0%}" if "share" in s else "FAILED")
+            for s in scores
+            if s["op"] == op
+        )
+        print(f"{op:<26}", "   ".join(figures))
+    yield from _each("other operators' share", scores, "share", 0.3, ".0%")
+
+
+def _peer_notes(scores):
+    once = {cells.label(score): score for score in scores}.values()
+    if wins := Counter(score["best_peer"] for score in once if "best_peer" in score):
+        print("\nBest peer:", ", ".join(f"{name} in {n} cells" for name, n in wins.most_common()))
+    notes = Counter(
+        f"{name} dropped ({entry['dropped']})"
+        if "dropped" in entry
+        else f"{name} inexact, but kept"
+        for score in once
+        for name, entry in score.get("peers", {}).items()
+        if "dropped" in entry or "inexact" in entry
+    )
+    for text, count in notes.items():
+        print(f"In {count} cells: {text}")
+
+
+SECTIONS = {
+    "grid": _grid,
+    "fresh": _fresh,
+    "scratch": _scratch,
+    "shapes": _shapes,
+    "embedding": _embedding,
+    "operators": _operators,
+}
+
+if __name__ == "__main__":
+    sys.exit(not show(json.loads(Path(sys.argv[1]).read_text())))
