@@ -9,9 +9,9 @@ import sys
 from collections.abc import Sequence
 
 import hal
-from hal.cli import bench, demo, info, output
+from hal.cli import bench, check, demo, info, output
 
-_COMMANDS = {"info": info, "demo": demo, "bench": bench}
+_COMMANDS = {"info": info, "demo": demo, "check": check, "bench": bench}
 FAILED, BAD_REQUEST, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 

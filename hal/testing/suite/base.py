@@ -75,11 +75,6 @@ class Trial(Samples):
             raise
 
 
-def is_missing(error: hal.BackendUnavailableError) -> bool:
-    """Whether the machine lacks something, as opposed to the plugin being broken or absent."""
-    return error.missing != "plugin"
-
-
 class Base:
     place_name: ClassVar[str]
     expected_failures: ClassVar[Mapping[str, str]] = {}
@@ -111,7 +106,7 @@ class Base:
         try:
             return hal.Place(self.place_name)
         except hal.BackendUnavailableError as error:
-            if is_missing(error):
+            if error.missing != "plugin":  # the machine lacks something
                 pytest.skip(str(error))
             raise
 

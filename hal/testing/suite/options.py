@@ -58,12 +58,8 @@ class Options(Base):
             np.testing.assert_array_equal(tensor.numpy(), expected)
 
     def test_source_that_does_not_compile_leaves_the_place_usable(self, place: hal.Place) -> None:
-        def mistaken(i: int, x: object) -> None:
-            x.no_such_attribute()  # type: ignore[attr-defined]
-
         tensor = hal.tensor([1, 2], place=place)
         with self.optional(place, "compiling"):
             with pytest.raises(hal.CompileError):
-                source = mistaken if place.is_host else "this is no program"
-                hal.kernels.compile(source, "mistaken", place).launch(2, tensor)
+                hal.kernels.compile("this is no program", "mistaken", place)
             assert tensor.copy().tolist() == [1, 2]

@@ -129,7 +129,7 @@ class Pooling(Base):
         lod = hal.LoD.from_lengths([trial.layouts(4096)["mixed lengths"]])
         for width in (1, 300, 16, 1):
             ones = hal.full((lod[0][-1], width), 1, "float32", trial.place).with_lod(lod)
-            assert (hal.ops.sequence_pool(ones, "sum").numpy().T == lod.lengths()).all()
+            assert (lod.lengths() == hal.ops.sequence_pool(ones, "sum").numpy().T).all()
 
     @cases(
         "mode, variant",

@@ -1,0 +1,125 @@
+"""Every kernel across tile edges in few elements, for checkers that run 100s of times slower."""
+
+import numpy as np
+import pytest
+
+import hal
+from hal.testing import check
+from hal.testing.samples import Samples
+
+pytestmark = pytest.mark.smoke
+
+# A row, and the lengths of its sequences: short ones, empty ones, and one that crosses tiles.
+NARROW = (), [0, 3, 70, 0, 1, 4500, 2, 0]
+VECTORS = (16,), [0, 3, 70, 0, 1, 182, 300, 2, 0]
+SLICED = (70,), [2, 0, 140, 1]
+GIANT = (32,), [1, 1300, 2]
+EMPTIES = (4,), [2, *[0] * 4200, 3]
+SHAPES = {"narrow": NARROW, "vectors": VECTORS, "sliced": SLICED}
+RARE = {"giant": GIANT, "empties": EMPTIES}
+
+
+def over(shapes):
+    return pytest.mark.parametrize("shape", shapes.values(), ids=shapes)
+
+
+@pytest.fixture
+def samples():
+    return Samples()
+
+
+@pytest.fixture
+def x(samples, shape):
+    row, lengths = shape
+    return samples.batch(lengths, row, "float32")
+
+
+def pooled_like(samples, x):
+    return samples.dense((len(x.lod[-1]) - 1, *x.values.shape[1:]), x.values.dtype)
+
+
+@over(SHAPES | RARE)
+def test_sum(place, x):
+    check(place, "sequence_pool", x, "sum")
+
+
+@over({"narrow": NARROW, "giant": GIANT})
+def test_max_with_index(place, x):
+    check(place, "sequence_pool", x, "max", return_index=True)
+
+
+@over({"vectors": VECTORS})
+def test_logsumexp_of_an_unaligned_view(place, x):
+    check(place, "sequence_pool", x, "logsumexp", unaligned=True)
+
+
+@over(SHAPES | RARE)
+def test_softmax(place, x):
+    check(place, "sequence_softmax", x)
+
+
+@over({"narrow": NARROW, "vectors": VECTORS})
+def test_softmax_grad(place, samples, x):
+    check(place, "sequence_softmax_grad", x, samples.like(x))
+
+
+@over({"vectors": VECTORS})
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_pool_grad(place, samples, x, mode):
+    check(place, "sequence_pool_grad", x, pooled_like(samples, x), mode)
+
+
+@over(SHAPES | {"empties": EMPTIES})
+def test_copy_rows(place, samples, x):
+    check(place, "sequence_reverse", x)
+    check(place, "sequence_expand_as", pooled_like(samples, x), x.lod)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_floats(place, samples, dtype):
+    x = samples.batch([3, 0, 40], (3,), dtype)
+    check(place, "sequence_pool", x, "mean")
+    check(place, "sequence_softmax", x, log=True)
+
+
+@pytest.mark.parametrize("row", [(3,), (16,)], ids=str)
+def test_pad_and_windows(place, samples, row):
+    x = samples.batch([3, 0, 90, 1], row, "int32")
+    check(place, "sequence_pad", x)
+    check(place, "sequence_pad", x, 5, samples.dense(row, "int32"), "left", True)
+    check(place, "sequence_enumerate", x, 3)
+
+
+@over({"vectors": VECTORS})
+def test_gather_and_embedding_pool(place, samples, x):
+    table, ids = samples.dense((40, 16), "float32"), samples.ids(x, 40)
+    check(place, "gather", table, ids)
+    check(place, "embedding_pool", table, ids, "mean", samples.dense(ids.values.shape, "float32"))
+    check(place, "gather_grad", table, ids, x)
+
+
+@pytest.mark.parametrize("bad", [4, -1, 2**40])
+def test_id_out_of_range_touches_no_memory(place, bad):
+    table, ids = hal.zeros((4, 16), "float32", place), hal.ragged([[0, bad], [3]], place)
+    grad = hal.zeros((3, 16), "float32", place)
+    for name, *rest in (("gather",), ("embedding_pool", "sum"), ("gather_grad", grad)):
+        with pytest.raises(IndexError):
+            getattr(hal.ops, name)(table, ids, *rest).numpy()
+
+
+def test_erase(place, samples):
+    ids = samples.ids(samples.batch([3, 0, 2500, 1], (0,), "int8"), 9, "int32")
+    check(place, "sequence_erase", ids, [0, 5])
+
+
+@pytest.mark.parametrize("unaligned", [False, True])
+def test_elementwise_and_matmul(place, samples, unaligned):
+    a, b = samples.dense((67, 19), "float32"), samples.dense((19, 35), "float32")
+    check(place, "add", a, samples.like(a), 2, unaligned=unaligned)
+    check(place, "multiply", a, samples.dense((67,), "float32"), unaligned=unaligned)
+    check(place, "matmul", a, b, unaligned=unaligned)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_fill(place, dtype):
+    np.testing.assert_array_equal(hal.full((1027,), 3, dtype, place).numpy(), np.full(1027, 3))

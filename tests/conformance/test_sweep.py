@@ -1,0 +1,59 @@
+"""Every dtype, mode and kind of row. Each combination compiles a kernel, so this takes long."""
+
+import pytest
+
+from hal.runtime import dtypes
+from hal.testing.suite.base import Trial, Variant
+
+pytestmark = pytest.mark.large
+
+ROWS = [(), (3,), (16,), (50,), (300,)]
+
+
+def sweep(kinds):
+    variants = [Variant(dtype.name, row) for dtype in kinds for row in ROWS]
+    return pytest.mark.parametrize("variant", variants, ids=str)
+
+
+@pytest.fixture
+def trial(place, variant):
+    return Trial(place, variant, seed=1)
+
+
+@sweep(dtypes.REAL)
+def test_sum_max_and_min_match_reference(trial):
+    for x in trial.batches():
+        trial.check("sequence_pool", x, "sum")
+        trial.check("sequence_pool", x, "min")
+        trial.check("sequence_pool", x, "max", return_index=True)
+
+
+@sweep(dtypes.FLOATS)
+@pytest.mark.parametrize("mode", ["mean", "sqrt", "logsumexp"])
+def test_float_pooling_and_its_gradient_match_reference(trial, mode):
+    for x in trial.batches():
+        trial.check("sequence_pool", x, mode)
+        trial.check("sequence_pool_grad", x, trial.rows(len(x.lod[-1]) - 1), mode)
+
+
+@sweep(dtypes.FLOATS)
+@pytest.mark.parametrize("log", [False, True])
+def test_softmax_and_its_gradient_match_reference(trial, log):
+    for x in trial.batches():
+        trial.check("sequence_softmax", x, log=log)
+        trial.check("sequence_softmax_grad", x, trial.like(x), log=log)
+
+
+@sweep(dtypes.REAL)
+def test_embedding_pool_matches_reference(trial):
+    table = trial.rows(100)
+    for x in trial.batches(row=(0,)):
+        for mode in ("sum", "max"):
+            trial.check("embedding_pool", table, trial.ids(x, 100), mode)
+
+
+@sweep(dtypes.INTEGERS + dtypes.FLOATS)
+def test_elementwise_matches_reference(trial):
+    x = trial.rows(trial.tile + 3)
+    trial.check("add", x, trial.like(x), 3)
+    trial.check("multiply", x, trial.dense(x.values.shape[:1], x.values.dtype))
