@@ -25,6 +25,7 @@ from hal.runtime.context import Context, current_context
 from hal.runtime.event import Event, EventStatus, HostEvent
 from hal.runtime.inventory import backends, default_place, places
 from hal.runtime.place import Place
+from hal.runtime.trace import trace
 
 __version__ = "0.1.0"
 
@@ -60,6 +61,7 @@ __all__ = [
     "places",
     "ragged",
     "tensor",
+    "trace",
     "zeros",
 ]
 

@@ -7,6 +7,7 @@ Nothing here orders anything: a queued kernel runs when its turn has come. Every
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,11 @@ from hal.runtime.place import HOST, Place
 
 if TYPE_CHECKING:
     from hal.data.tensor import Tensor
+
+
+# The owners of borrowed memory, and the queues that use it. They are held here, as a tensor that
+# dies in a reference cycle would have them finalized at once.
+_lenders: dict[int, tuple[object, dict[Any, int]]] = {}
 
 
 class _HostBytes:
@@ -132,12 +138,23 @@ def borrow(
     storage = Storage(place, Chunk(start), 0, nbytes)
     storage.view = view
 
-    def release(storage: Storage) -> None:
-        reaper.after(dict(storage.uses), lambda: owner)
-
-    tensor = tensors.Tensor(Allocation(storage, release), shape, dtype, nbytes)
+    _lenders[id(storage)] = (owner, storage.uses)
+    tensor = tensors.Tensor(Allocation(storage, _return), shape, dtype, nbytes)
     tensor._readonly = readonly
     return tensor
+
+
+def _return(storage: Storage, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    if exiting():
+        return
+    owner, uses = _lenders.pop(id(storage))
+    if consumers := storage.consumers:
+        reaper.later(
+            uses.copy(),
+            lambda: reaper.later({c.fence(): 1 for c in consumers.values()}, lambda: owner),
+        )
+    else:
+        reaper.after(uses.copy(), lambda: owner)
 
 
 def borrow_array(array: NDArray[Any]) -> Tensor:

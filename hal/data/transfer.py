@@ -14,7 +14,7 @@ from hal.runtime.context import Context, context_of
 from hal.runtime.dtypes import BYTE
 from hal.runtime.ordering import host_access
 from hal.runtime.place import HOST, Place
-from hal.runtime.queue import Task, Thread
+from hal.runtime.tasks import EMPTY, Task, Thread
 from hal.runtime.threads import parallel_copy
 
 if TYPE_CHECKING:
@@ -40,12 +40,9 @@ def _to_pageable(context: Context, dst: Tensor, src: Tensor) -> None:
 
 
 def _between_devices(context: Context, dst: Tensor, src: Tensor) -> None:
-    step = staging.RELAY_BYTES
-    relay = np.empty(min(step, src._nbytes), np.uint8)
-    for start in range(0, src._nbytes, step):
-        part = relay[: src._nbytes - start]
-        _read_now(part, src._bytes(start, len(part)))
-        staging.upload(context, dst._bytes(start, len(part)), part)
+    staging.upload_from(
+        context, dst, lambda piece, at: _read_now(piece, src._bytes(at, len(piece)))
+    )
 
 
 _FROM_ARRAY = Task("memcpy_h2d", _from_array, writes=(0,))
@@ -62,6 +59,7 @@ def context_between(target: Place, source: Place) -> Context:
 def copy(context: Context, dst: Tensor, src: Tensor) -> None:
     """Queue a copy between tensors of equal size that do not overlap."""
     if not dst._nbytes:
+        context._queue.submit(EMPTY, (dst, src))
         return
     target, source, device = dst.place, src.place, context.place
     target._check_usable()
@@ -91,10 +89,12 @@ def copy_to(src: Tensor, place: Place, context: Context | None = None) -> Tensor
 def upload(context: Context, dst: Tensor, array: NDArray[Any]) -> None:
     """Queue a copy of a C-contiguous array, which the caller may change afterwards."""
     if not dst._nbytes:
+        context._queue.submit(EMPTY, (dst,))
         return
     queue, source = context._queue, array.reshape(-1).view(np.uint8)
     queue.run_ahead.make_room()
-    ticket = queue.submit(_FROM_ARRAY, (dst, source), Thread.CALLER)
+    would_block = len(source) > staging.UNWAITED_BYTES and queue.held()
+    ticket = 0 if would_block else queue.submit(_FROM_ARRAY, (dst, source), Thread.CALLER)
     if not ticket:
         allocation = context.host_allocator._take(len(source), None)
         aside = tensors.Tensor(allocation, source.shape, BYTE, len(source))
@@ -129,8 +129,8 @@ def read(src: Tensor, out: NDArray[Any] | None) -> NDArray[Any]:
         ):
             out[...] = read(src, None)
             return out
+    result = _result_array(src) if out is None else out
     with host_access(src):
-        result = _result_array(src) if out is None else out
         if src._nbytes:
             _read_now(np.asarray(result).reshape(-1).view(np.uint8), src)
     return result
@@ -153,7 +153,9 @@ def _read_now(target: NDArray[np.uint8], src: Tensor) -> None:
     # The caller has ordered this read, so the task does not show its tensor to the queue.
     task = Task("memcpy_d2h", lambda context: staging.download(context, target, src))
     with src.place._side_context() as side:
-        side._queue.submit(task, (), Thread.CALLER)
+        queue = side._queue
+        while not queue.submit(task, (), Thread.CALLER):
+            queue.wait_sent(queue.issued)
 
 
 def _check_alike(tensor: Tensor, other: Any, what: str) -> None:

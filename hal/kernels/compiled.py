@@ -14,7 +14,7 @@ from hal.runtime.context import context_of
 from hal.runtime.dtypes import known
 from hal.runtime.inventory import as_place
 from hal.runtime.place import Place, worker_of
-from hal.runtime.queue import Task, Thread
+from hal.runtime.tasks import Task, Thread
 
 
 class CompiledKernel:

@@ -14,8 +14,8 @@ from hal.runtime import table
 from hal.runtime.context import Context, context_of
 from hal.runtime.dtypes import DType
 from hal.runtime.place import Place
-from hal.runtime.queue import Task
 from hal.runtime.table import Kernel
+from hal.runtime.tasks import EMPTY, Task
 
 
 def call(name: str, *args: Any, context: Context | None = None) -> Any:
@@ -47,8 +47,9 @@ def call(name: str, *args: Any, context: Context | None = None) -> Any:
 
 
 def run(context: Context, name: str, args: tuple[Any, ...]) -> None:
-    """Unchecked `call` for the operators. Does nothing if the last argument, `out`, is empty."""
+    """Unchecked `call` for the operators. Runs no kernel if the last argument, `out`, is empty."""
     if not args[-1]._nbytes:
+        context._queue.submit(EMPTY, (args[-1], *args[:-1]))
         return
     first = args[0]
     key = (name, context.place, first._dtype, first._layout)

@@ -12,7 +12,7 @@ from hal.data import creation, transfer
 from hal.data.tensor import Tensor
 from hal.errors import FallbackWarning, KernelNotFoundError
 from hal.kernels.arguments import map_tensors, tensors_in, written
-from hal.runtime import table
+from hal.runtime import table, trace
 from hal.runtime.context import Context
 from hal.runtime.dtypes import DType
 from hal.runtime.place import HOST, Place
@@ -93,6 +93,7 @@ def _report(name: str, context: Context, args: Sequence[Any]) -> None:
             stacklevel=_user_level(),
         )
         _warned.add((name, backend))
+    trace.note_fallback(name, context)
     for observer in observers:
         observer(name, context)
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from hal.kernels import signatures
 from hal.runtime import discovery, table
 from hal.runtime.dtypes import as_dtype
-from hal.runtime.queue import Task
 from hal.runtime.table import Kernel
+from hal.runtime.tasks import Task
 
 F = TypeVar("F", bound=Callable[..., Any])
 

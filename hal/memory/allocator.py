@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import gc
 import operator
-import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from hal import settings
 from hal.errors import DeviceError, OutOfMemoryError
 from hal.memory.allocation import Allocation
+from hal.memory.blocks import Block
+from hal.memory.census import Census
 from hal.memory.pool import Pool
 from hal.memory.storage import Chunk, Progress, Storage
 
-everyone: weakref.WeakSet[Allocator] = weakref.WeakSet()
+everyone: Census[Allocator] = Census()
+watchers: list[Callable[[], None]] = []  # called when an allocator's figures have changed
+
+_SEARCHED = 16  # so many dropped allocations are searched for one of the right size
 
 
 @dataclass(frozen=True)
@@ -122,35 +128,52 @@ class Allocator(ABC):
     @property
     def max_alloc_size(self) -> int:
         """The largest single allocation that the device and the limit allow."""
-        return self._pool.cap if self.limit is None else min(self._pool.cap, self.limit)
+        return self._pool.largest
 
     def _take(self, nbytes: int, queue: Progress | None, running: int = 0) -> Allocation:
         """Memory for work on `queue`, which may follow its last owner's work there."""
         recent = self._recent
         if recent and queue is not None:
-            # The fast path: the size that was dropped last is asked for again.
+            # The fast path: a size that this queue has just dropped is asked for again.
             try:
-                storage = recent.pop()
-            except IndexError:  # another thread came between
+                position = -1
+                if recent[-1].nbytes != nbytes and len(recent) <= _SEARCHED:
+                    position = [storage.nbytes for storage in recent].index(nbytes)
+                storage = recent.pop(position)
+            except (IndexError, ValueError):  # there is none, or another thread came between
                 pass
             else:
                 if (
                     storage.nbytes == nbytes
                     and storage.home is queue
-                    and queue.issued == (running or queue.sent)
+                    and storage.uses.get(queue, 0) < (running or queue.sent + 1)
                 ):
                     return Allocation(storage, self._drop)
                 recent.append(storage)
         self._check_usable()
         if not nbytes:
             return Allocation(Storage(self.place, Chunk(0), 0, 0), None)
-        block = self._pool.take(nbytes, queue, running) if nbytes <= self._pool.cap else None
-        if block is None:
-            raise self._out_of_memory(nbytes)
+        block = self._find_block(nbytes, queue, running)
         storage = Storage(self.place, block.chunk, block.offset, nbytes)
-        storage.block, storage.home = block, queue
-        storage.uses, block.pending = block.pending, {}
-        return Allocation(storage, self._drop)
+        storage.block, storage.home, storage.uses = block, queue, block.pending
+        allocation = Allocation(storage, self._drop)
+        for watcher in watchers:
+            watcher()
+        return allocation
+
+    def _find_block(self, nbytes: int, queue: Progress | None, running: int) -> Block:
+        pool = self._pool
+        if nbytes <= pool.largest:
+            if block := pool.take(nbytes, queue, running):
+                return block
+            gc.collect()  # tensors in reference cycles
+            if pool.refused:  # other allocators may cache memory of the same device
+                for other in everyone:
+                    if other.place.is_host == self.place.is_host and not other._refusal:
+                        other._pool.release(running)
+            if block := pool.take(nbytes, queue, running):
+                return block
+        raise self._out_of_memory(nbytes)
 
     def _check_usable(self) -> None:
         if self._refusal:
@@ -161,11 +184,11 @@ class Allocator(ABC):
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         pool, stats = self._pool, self.stats()
-        gated = pool.gated_bytes()
+        gated, needed = pool.gated_bytes(), max(pool.block_size(nbytes), nbytes)
         if nbytes > pool.cap and pool.cap < pool.capacity:
             cause = f"one buffer is capped at {describe(pool.cap)}, however much is free"
             remedy = "Split the data over several tensors"
-        elif self.limit is not None and stats.reserved + nbytes > self.limit:
+        elif self.limit is not None and stats.reserved + needed > self.limit:
             cause = "that would pass the allocator's limit"
             remedy = "Drop tensors, use smaller batches or raise allocator.limit (HAL_MEMORY_LIMIT)"
         else:

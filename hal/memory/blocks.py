@@ -29,7 +29,7 @@ class Block:
         self.previous: Block | None = None
         self.next: Block | None = None
         self.queue: Progress | None = None  # which it was last taken for
-        self.pending: dict[Progress, int] = {}  # work of its last owner that may still run
+        self.pending: dict[Progress, int] = {}  # work of its owners that may still run
 
     @property
     def whole(self) -> bool:

@@ -12,18 +12,22 @@ next owner inherits that work as a dependency. The rest is policy, so that nobod
 
 `running` is the ticket of the kernel that asks for scratch memory, or 0. Such a kernel comes
 before everything that waits in the queues, so it can neither follow that work nor wait for it.
+Nor can it follow itself: the program may have dropped its arguments already.
 """
 
 from __future__ import annotations
 
-import heapq
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
+from hal.errors import DeviceError
 from hal.memory.blocks import Block, FreeBlocks
+from hal.memory.parking import Parking
 from hal.memory.storage import Chunk, Progress, Storage
 
 SMALL_CHUNK = 2 << 20
+_HUGE_CHUNK = 256 << 20
 
 
 class Pool:
@@ -46,20 +50,32 @@ class Pool:
         self.lock = threading.RLock()
         self.dropped: list[Storage] = []  # by their owners, who append without the lock
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
+        self.refused = False  # the driver's last answer was "out of memory"
         self._blocks = FreeBlocks()
-        self._parked: dict[Progress, list[tuple[int, int, Block]]] = {}  # heaps, by ticket
-        self._refused = False  # the driver's last answer was "out of memory"
+        self._parked: Parking[Block] = Parking()
+        # When tensors die in a reference cycle, Python finalizes all that only they refer to.
+        # That must not be their chunks, or the streams that still work on them.
+        self._taken: set[Block] = set()
+
+    @property
+    def largest(self) -> int:
+        return self.cap if self.limit is None else min(self.cap, self.limit)
+
+    def block_size(self, nbytes: int) -> int:
+        return min(_round_up(nbytes, self._alignment), self.largest) if self.caching else nbytes
 
     def take(self, nbytes: int, queue: Progress | None, running: int) -> Block | None:
         """A block that `queue` (None: the host) may use at once, or None if memory is full."""
-        size = min(_round_up(nbytes, self._alignment), self.cap) if self.caching else nbytes
+        size = max(self.block_size(nbytes), nbytes)
         small_chunk = SMALL_CHUNK if self.limit is None else min(SMALL_CHUNK, self.limit // 16)
         small = self.caching and size <= small_chunk // 2
         with self.lock:
             if block := self._reuse(size, small, queue, running):
                 return block
             outgrown = [b for b in self._blocks if b.whole and not b.small and b.size < size]
-        self._wait([b for b in outgrown if b.pending.keys() <= {queue}], running)
+            own = [block for block in outgrown if block.pending.keys() == {queue}]
+        if own and queue is not None and not queue.held():
+            self._wait(own, running)
         with self.lock:
             self._give_back(outgrown)
             if small:
@@ -80,10 +96,10 @@ class Pool:
                 or self._reuse(size, True, queue, running, anywhere=True)
             )
 
-    def release(self) -> int:
+    def release(self, running: int = 0) -> int:
         """Give every idle chunk back to the driver; returns the bytes."""
         before = self.reserved
-        self._wait(self._unowned(), 0)
+        self._wait(self._unowned(), running)
         with self.lock:
             self.collect()
             self._give_back(self._blocks)
@@ -106,23 +122,22 @@ class Pool:
                 break
             block = storage.block
             assert block is not None
-            block.pending = dict(storage.uses)
+            block.pending = storage.uses.copy()
+            self._taken.remove(block)
+            self.allocated -= block.size
             for consumer in (storage.consumers or {}).values():
                 block.pending[consumer.fence()] = 1
-            self.allocated -= block.size
             self._admit(block)
-        for queue, heap in list(self._parked.items()):
-            while heap and queue.passed(heap[0][0]):
-                self._admit(heapq.heappop(heap)[2])
-            if not heap:
-                del self._parked[queue]
+        if self._parked:
+            for block in self._parked.take_due():
+                self._admit(block)
 
     def _admit(self, block: Block) -> None:
         for queue, ticket in list(block.pending.items()):
             if self.caching and queue is block.queue and not queue.gated(ticket):
                 continue
             if not queue.passed(ticket):
-                heapq.heappush(self._parked.setdefault(queue, []), (ticket, block.serial, block))
+                self._parked.add(queue, ticket, block)
                 return
             del block.pending[queue]
         block.queue = None
@@ -131,16 +146,18 @@ class Pool:
             self._give_back([block])
 
     def _tight(self, size: int) -> bool:
-        return self.limit is not None or self._refused or self.reserved + size > self.capacity // 2
+        return self.limit is not None or self.refused or self.reserved + size > self.capacity // 2
 
     def _reuse(
         self, size: int, small: bool, queue: Progress | None, running: int, anywhere: bool = False
     ) -> Block | None:
         self.collect()
-        # When memory is tight, a request must not pin a chunk of more than twice its size.
-        choosy = not small and not anywhere and self._tight(size)
+        # A request must not pin a far larger chunk: when memory is tight, one of twice its size.
+        too_large = 2 * size if self._tight(size) else max(16 * size, _HUGE_CHUNK + 1)
         for block in self._blocks.fitting(size, small):
-            if not (choosy and block.chunk_size >= 2 * size) and _ready(block, queue, running):
+            if (small or anywhere or block.chunk_size < too_large) and _ready(
+                block, queue, running
+            ):
                 self._blocks.remove(block)
                 return self._hand_out(block, size, queue)
         return None
@@ -153,10 +170,10 @@ class Pool:
         try:
             chunk = self._allocate(chunk_size)
         except MemoryError:
-            self._refused = True
+            self.refused = True
             return None
         if chunk_size > size:
-            self._refused = False
+            self.refused = False
         self.reserved += chunk_size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return self._hand_out(Block(chunk, chunk_size, small), size, queue)
@@ -164,6 +181,7 @@ class Pool:
     def _hand_out(self, block: Block, size: int, queue: Progress | None) -> Block:
         self._blocks.trim(block, min(block.size, _round_up(size, self._alignment)))
         block.queue = queue
+        self._taken.add(block)
         self.allocated += block.size
         self.peak_allocated = max(self.peak_allocated, self.allocated)
         return block
@@ -171,26 +189,27 @@ class Pool:
     def _give_back(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             if block.free and block.whole and _ready(block, None, 0):
-                self._free(block.chunk)
                 self._blocks.remove(block)
                 self.reserved -= block.size
+                self._free(block.chunk)  # last: if it raises, the chunk must not serve again
 
     def _unowned(self) -> list[Block]:
         with self.lock:
             self.collect()
-            return [*self._blocks, *(entry[2] for heap in self._parked.values() for entry in heap)]
+            return [*self._blocks, *self._parked]
 
     def _wait(self, blocks: list[Block], running: int) -> None:
         with self.lock:
-            work = [use for block in blocks for use in block.pending.items()]
+            work = [use for block in blocks for use in block.pending.copy().items()]
         for queue, ticket in work:
             if ticket <= queue.sent or not (running or queue.gated(ticket)):
-                queue.wait(ticket)
+                with suppress(DeviceError):  # a lost device uses no memory
+                    queue.wait(ticket)
 
 
 def _ready(block: Block, queue: Progress | None, running: int) -> bool:
     for user, ticket in list(block.pending.items()):
-        if user is queue and (not running or ticket <= running):
+        if user is queue and (not running or ticket < running):
             continue
         if not user.passed(ticket):
             return False

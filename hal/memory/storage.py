@@ -21,6 +21,9 @@ class Progress(Protocol):
     def gated(self, ticket: int) -> bool:
         """Whether that work needs a host event that nobody has signalled."""
 
+    def held(self) -> bool:
+        """Whether the queue stands behind another's event."""
+
     def wait(self, ticket: int) -> None:
         """Block until that work is done."""
 
@@ -57,12 +60,13 @@ class Storage:
         self.ptr = chunk.base_ptr + offset
         self.block: Block | None = None  # None for zero bytes and for borrowed memory
         self.view: Any = None  # the driver's object for just these bytes
-        self.uses: dict[Any, int] = {}  # each queue's last ticket that reads or writes
+        # Each queue's last ticket that reads or writes. The pool shares this very dict.
+        self.uses: dict[Any, int] = {}
         self.writer: Any = None  # the queue of the last write,
         self.written = 0  # and its ticket
         # The only queue in `uses`, as long as nothing else needs care. Work on that queue
         # skips all ordering.
         self.home: Any = None
-        self.shared = False  # has passed between queues
+        self.shared = 0  # above 0 if it has lately passed between queues
         self.faults: tuple[tuple[int, int, Any], ...] = ()  # (start, end, fault), in bytes
         self.consumers: dict[Any, Any] | None = None  # outside libraries that it was exported to

@@ -23,6 +23,14 @@ def required(hook: F) -> F:
     return abstractmethod(hook)
 
 
+class Hooked(ABC):  # noqa: B024  (subclasses mark their hooks with `required`)
+    """A class of the core that plugins complete with `driver_` hooks."""
+
+    def _implements(self, hook: str) -> bool:
+        """Whether the plugin has overridden an optional hook."""
+        return sum(hook in vars(base) for base in type(self).__mro__) > 1
+
+
 class Backend(ABC):
     """One kind of device. The core makes one instance; that must start no driver."""
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from abc import ABC
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, ClassVar, Self, cast
 
-from hal.errors import UnsupportedError
+from hal.errors import DeviceError, UnsupportedError
 from hal.memory.allocator import Allocator
 from hal.runtime import reaper
-from hal.runtime.backend import required
+from hal.runtime.backend import Hooked, required
 from hal.runtime.event import Event
 from hal.runtime.faults import first_failure
 from hal.runtime.inventory import as_place
 from hal.runtime.place import HOST, Place, worker_of
-from hal.runtime.queue import Queue, Task
+from hal.runtime.queue import Queue
 from hal.runtime.timeline import clock
 
 # The contexts entered in this thread or task, innermost first. Never changed in place.
@@ -52,7 +51,7 @@ class _AllocatorSlot:
         context._allocators[self._name] = allocator
 
 
-class Context(ABC):
+class Context(Hooked):
     """One in-order queue on one place. Any thread may use it.
 
     >>> context = hal.Context("cpu")
@@ -65,6 +64,8 @@ class Context(ABC):
 
     runs_on_host: ClassVar[bool] = False
     """Set if kernels do their work before they return. The core then runs them on a thread."""
+
+    _open = False  # between `driver_open` and `driver_close`
 
     allocator = _AllocatorSlot(lambda place: place.allocator, host=False)
     zero_allocator = _AllocatorSlot(lambda place: place.zero_allocator, host=False)
@@ -86,6 +87,12 @@ class Context(ABC):
         reaper.sweep()
         self.driver_open(stream)
         self._queue = Queue(self)
+        self._open = True
+
+    def __del__(self, later: Callable[..., None] = reaper.later) -> None:
+        # Memory holds on to the queues that use it, so all work here is done.
+        if self._open:
+            later({}, self._dispose)
 
     @required
     def driver_open(self, stream: Any) -> None:
@@ -95,7 +102,7 @@ class Context(ABC):
         """
         raise NotImplementedError
 
-    def driver_close(self) -> None:  # noqa: B027
+    def driver_close(self) -> None:
         """Free the queue and its handles. Called from any thread once its work is done."""
 
     def driver_wait(self, marker: Any) -> None:
@@ -124,7 +131,7 @@ class Context(ABC):
         Returns a key for that stream, and a function that records a marker behind its work.
         The default suits native arrays that work on this very queue.
         """
-        return self, lambda: self._queue.events.driver_record(self)
+        return self, lambda: self._queue.events.driver_record(self) if self._open else None
 
     def driver_dlpack_stream(self) -> int | None:
         """This queue's stream number for a producer's `__dlpack__`. Any thread calls it."""
@@ -149,12 +156,8 @@ class Context(ABC):
         ticket = queue.barrier()
         queue.wait(ticket)
         reaper.sweep()
-        if queue.faults:
-            with clock.lock:
-                due = [fault for fault, first in queue.faults.items() if first <= ticket]
-                queue.faults = {f: first for f, first in queue.faults.items() if first > ticket}
-            if fault := first_failure(f for f in due if f.read_at is None):
-                fault.throw()
+        if fault := first_failure(queue.log.take(ticket)):
+            fault.throw()
 
     def handle(self, kind: str) -> Any:
         """The vendor's "stream", "blas" or "dnn" handle, bound to this queue.
@@ -164,38 +167,31 @@ class Context(ABC):
         if kind not in ("stream", "blas", "dnn"):
             raise ValueError(f"handle kind is {kind!r}; it must be 'stream', 'blas' or 'dnn'")
         queue = self._queue
-        if queue.refusal:
-            raise queue.refusal()
+        if not queue.sending_here():  # a kernel may run after `close`
+            if queue.refusal:
+                raise queue.refusal()
+            queue.wait_sent(queue.issued)
         with self.place._lock:
             if kind not in self._handles:
                 self._handles[kind] = self.driver_handle(kind)
-        if not queue.sending_here():
-            queue.wait_sent(queue.issued)
-        return self._handles[kind]
+            return self._handles[kind]
 
     def close(self) -> None:
         """Take no more work. Never blocks; what is queued still runs."""
         if self._permanent:
             raise ValueError(f"the context of {self.place} itself is shared, and cannot be closed")
-        queue = self._queue
-        if queue.refusal is None:
-            queue.submit(_LAST)
-            message = f"this context on {self.place} is closed; make a new one"
-            queue.refusal = lambda: ValueError(message)
-            reaper.after({queue: queue.issued}, self._dispose)
+        queue, message = self._queue, f"this context on {self.place} is closed; make a new one"
+        if queue.close(lambda: ValueError(message)):
+            reaper.later({queue: queue.issued}, self._dispose)
             reaper.sweep()
 
     def _dispose(self) -> None:
         with clock.lock:
-            queue = self._queue
-            handles, self._handles = self._handles, {}
-            disposed, queue.disposed = queue.disposed, True
-        if not disposed:
-            self.driver_close()
-        handles.clear()
-
-    def _implements(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(Context, hook)
+            was_open, self._open = self._open, False
+        if was_open and not self.place._refusal:
+            with suppress(DeviceError):  # whoever happens to sweep has no part in a device fault
+                self.driver_close()
+            self._handles, self._twin = {}, None
 
     def _host_twin(self) -> Context:
         """Runs this context's fallbacks, so that a gate here holds up no other work on the CPU."""
@@ -221,16 +217,6 @@ class Context(ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.place} at {id(self):#x}>"
-
-
-def _mark_end(context: Context) -> None:
-    """Leave a marker now, as a borrowed stream may be gone when somebody needs one."""
-    queue = context._queue
-    if not queue.on_host:
-        queue.add_marker(queue.running)
-
-
-_LAST = Task("close", _mark_end, always=True)
 
 
 def current_context(place: Place | str | None = None) -> Context:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 import time
-from abc import ABC
+from collections.abc import Callable
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from hal.errors import DeviceError, UnsupportedError
-from hal.runtime.backend import required
+from hal.runtime import reaper
+from hal.runtime.backend import Hooked, required
 from hal.runtime.faults import Fault, first_failure, raise_as_read
 from hal.runtime.inventory import as_place
 from hal.runtime.place import HOST, Place, worker_of
-from hal.runtime.queue import Queue, Task
+from hal.runtime.queue import Queue
+from hal.runtime.tasks import Task
 from hal.runtime.timeline import Gate, clock
 
 if TYPE_CHECKING:
@@ -33,27 +36,21 @@ class Record:
         self.queue = queue
         self.marker: Any = None
         self._faults: list[Fault] = []
-        self.ticket = queue.submit(Task("record", self._place_marker, always=True), (event,))
+        self.ticket = queue.submit(Task("record", self._place_marker, bookkeeping=True), (event,))
 
-    @property
     def faults(self) -> list[Fault]:
         """Those of the work before it that were not yet reported when it was queued."""
-        if (lost := self.queue.abandoned) and lost[0] < self.ticket <= lost[1]:
-            return [lost[2]]
+        if (abandoned := self.queue.abandoned) and self.ticket > abandoned[0]:
+            return [abandoned[1]]
         return self._faults
 
     def _place_marker(self, context: Context, event: Event) -> None:
-        queue = self.queue
-        failed = queue.failed_gate
-        behind = [failed] if failed is not None and queue.running <= failed.until else []
-        queue.note_faults([], queue.running)
-        self._faults = [*behind, *queue.faults]
+        self._faults = self.queue.faults_so_far()
         self.marker = event.driver_record(context)
-        if not queue.on_host:
-            queue.add_marker(queue.running, self.marker)
+        self.queue.leave_marker(self.queue.running, self.marker)
 
 
-class Event(ABC):
+class Event(Hooked):
     """A point in a context's queue. Any thread may use it.
 
     >>> event = hal.Place("cpu").context.record()
@@ -112,25 +109,30 @@ class Event(ABC):
         self.place._check_usable()
         if not record.queue.passed(record.ticket):
             return EventStatus.SCHEDULED
-        failed = record.ticket > record.queue.done or first_failure(record.faults)
+        failed = record.ticket > record.queue.done or first_failure(record.faults())
         return EventStatus.FAILED if failed else EventStatus.SUCCESS
 
     def query(self) -> bool:
         """Whether the work before it is done; raises if that failed. True if never recorded."""
-        try:
-            self.synchronize(0)
-        except TimeoutError:
-            if self.status is EventStatus.FAILED:
-                self.synchronize()  # the failure may itself be a TimeoutError
-            return False
+        record = self._record
+        if record is not None:
+            self.place._check_usable()
+            if not record.queue.passed(record.ticket):
+                return False
+            self._wait(record, None)
         return True
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Block until it is done, or raise TimeoutError after `timeout` seconds."""
+        deadline = _deadline(timeout)
         if (record := self._record) is not None:
             self.place._check_usable()
-            record.queue.wait(record.ticket, _deadline(timeout))
-            raise_as_read(record.faults, clock.now)
+            self._wait(record, deadline)
+
+    def _wait(self, record: Record, deadline: float | None) -> None:
+        record.queue.wait(record.ticket, deadline)
+        reaper.sweep()
+        raise_as_read(record.faults(), clock.now)
 
     def elapsed_ms(self, start: Event) -> float:
         """Milliseconds on the device from `start` to this event. Waits for both."""
@@ -139,29 +141,19 @@ class Event(ABC):
         first, last = start._record, self._record
         if not (start.timing and self.timing and first and last):
             raise ValueError("elapsed_ms needs two events made with timing=True, both recorded")
-        start.synchronize()
-        self.synchronize()
+        self.place._check_usable()
+        self._wait(first, None)
+        self._wait(last, None)
         return self.driver_elapsed_ms(first.marker, last.marker)
 
     def _hold(self, queue: Queue) -> None:
         """Make later work on `queue` wait for this event."""
-        if (record := self._record) is None:
-            return
-        self.place._check_usable()
-
-        def take_over_failures(context: Context) -> None:
-            queue.note_faults(record.faults, queue.running)
-            for fault in record.faults:
-                queue.fail_until(fault)
-
-        task = Task("wait", take_over_failures, always=True)
-        queue.submit(task, after=(record.queue, record.ticket))
+        if (record := self._record) is not None:
+            self.place._check_usable()
+            queue.wait_for(record.queue, record.ticket, record.faults)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.place}, {self.status.name}>"
-
-
-_GATE = Task("gate", lambda context: None)
 
 
 class HostEvent(Event):
@@ -183,8 +175,9 @@ class HostEvent(Event):
         self._scheduled = False
         super().__init__(HOST)
 
-    def __del__(self) -> None:
-        self._gate.open(DeviceError("a HostEvent was dropped before it was signalled"))
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():
+            self._gate.open(DeviceError("a HostEvent was dropped before it was signalled"))
 
     def driver_record(self, context: Any) -> Any:
         raise UnsupportedError("a HostEvent has no driver")
@@ -228,6 +221,14 @@ class HostEvent(Event):
             return EventStatus.SUCCESS if gate.fault is None else EventStatus.FAILED
         return EventStatus.SCHEDULED if self._scheduled else EventStatus.INITIALIZED
 
+    def query(self) -> bool:
+        gate = self._gate
+        if not gate.is_open:
+            return False
+        if gate.fault is not None:
+            gate.fault.throw()
+        return True
+
     def synchronize(self, timeout: float | None = None) -> None:
         gate = self._gate
         clock.sleep_until(lambda: gate.is_open, _deadline(timeout))
@@ -235,7 +236,7 @@ class HostEvent(Event):
             gate.fault.throw()
 
     def _hold(self, queue: Queue) -> None:
-        queue.submit(_GATE, after=self._gate)
+        queue.wait_for_gate(self._gate)
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from hal.errors import DeviceError
 from hal.memory.allocation import Span
 from hal.runtime.context import Context, context_of
 from hal.runtime.faults import faults_of, raise_as_read
 from hal.runtime.ordering import host_access
-from hal.runtime.queue import Task
+from hal.runtime.tasks import Task, nothing
 from hal.runtime.timeline import Timeline, clock, poll_until
 
 
@@ -27,18 +29,25 @@ class Fence(Timeline):
     def __init__(self, consumer: Consumer) -> None:
         super().__init__()
         self.issued = self.sent = 1
-        self.place = consumer.context.place
+        self.place = consumer.place
         self._events = consumer.context._queue.events
-        self._marker = consumer.record()
+        self._marker = None
+        with suppress(DeviceError):  # nothing runs on a lost device
+            self._marker = consumer.record()
 
-    def marker(self) -> Any:
+    def marker(self, ticket: int) -> Any:
         return self._marker
 
     def passed(self, ticket: int) -> bool:
-        return self._events.driver_query(self._marker)
+        with suppress(DeviceError):
+            if self._marker is not None and not self._events.driver_query(self._marker):
+                return False
+        self.done = 1
+        return True
 
     def wait(self, ticket: int, deadline: float | None = None) -> None:
-        poll_until(lambda: self.passed(ticket), deadline)
+        if self._marker is not None:
+            poll_until(lambda: self._events.driver_query(self._marker), deadline)
 
 
 class Consumer:
@@ -46,6 +55,7 @@ class Consumer:
 
     def __init__(self, context: Context, record: Callable[[], Any]) -> None:
         self.context = context
+        self.place = context.place
         self.record = record
         self.exports: weakref.WeakSet[Export] = weakref.WeakSet()
 
@@ -57,8 +67,8 @@ class Consumer:
         return Fence(self)
 
 
-_EXPORT = Task("export", lambda context, span: None, writes=(0,), updates=True)
-_EXPORT_READONLY = Task("export", lambda context, span: None)
+_EXPORT = Task("export", nothing, writes=(0,), bookkeeping=True)
+_EXPORT_READONLY = Task("export", nothing, bookkeeping=True)
 
 
 def export(span: Span, stream: int | None = None) -> Export:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hal.memory.allocation import Span
-from hal.memory.storage import Progress
+from hal.memory.storage import Progress, Storage
 
 
 class Fault:
     """A failure, or a check that tells whether there was one when its kernel is done."""
 
-    __slots__ = ("_check", "_traceback", "error", "read_at", "until")
+    __slots__ = ("_check", "_traceback", "error", "logs", "read_at", "until")
 
     def __init__(self, error: BaseException | None, until: int = 0) -> None:
         self.error = error
         self.until = until  # a failed gate fails the work behind it up to this ticket
         self.read_at: int | None = None  # the clock when a read first raised it
+        self.logs: list[Any] = []  # of the queues that it has hit
         self._traceback = error.__traceback__ if error is not None else None
         self._check: tuple[Callable[[], object], Progress, int] | None = None
 
@@ -30,6 +31,10 @@ class Fault:
     @property
     def cleared(self) -> bool:
         return self._check is None and self.error is None
+
+    def is_news(self, ticket: int) -> bool:
+        """Whether it may be a failure that nobody had read when `ticket` was issued."""
+        return not self.cleared and (self.read_at is None or self.read_at >= ticket)
 
     def settle(self, wait: bool) -> bool:
         """Run the check if its kernel is done; returns whether the outcome is known."""
@@ -66,18 +71,30 @@ def raise_as_read(faults: Iterable[Fault], now: int) -> None:
     if fault := first_failure(faults):
         if fault.read_at is None:
             fault.read_at = now
+        logs, fault.logs = fault.logs, []
+        for log in logs:
+            log.prune()
         fault.throw()
 
 
 def faults_of(spans: Iterable[Span]) -> list[Fault]:
-    found = {
-        fault: None
-        for span in spans
-        for start, end, fault in span._storage.faults
-        if not fault.cleared
-        and ((start < span._offset + span._nbytes and span._offset < end) or start == end)
-    }
+    found: dict[Fault, None] = {}
+    for span in spans:
+        mark_if_abandoned(span._storage)
+        for start, end, fault in span._storage.faults:
+            overlaps = start < span._offset + span._nbytes and span._offset < end
+            if not fault.cleared and (overlaps or start == end):
+                found[fault] = None
     return list(found)
+
+
+def mark_if_abandoned(storage: Storage) -> None:
+    """In a forked child, fail memory whose last write was pending at the fork."""
+    if (writer := storage.writer) is not None and writer.abandoned is not None:
+        done, fault = writer.abandoned
+        if storage.written > done:
+            storage.faults = ((0, storage.nbytes, fault),)
+        storage.writer = None
 
 
 def mark(span: Span, faults: list[Fault]) -> None:
@@ -86,7 +103,9 @@ def mark(span: Span, faults: list[Fault]) -> None:
     if not faults and not storage.faults:
         return
     low, high = span._offset, span._offset + span._nbytes
-    marks = [(low, high, fault) for fault in faults] if low < high or not storage.nbytes else []
+    marks = [(low, high, fault) for fault in dict.fromkeys(faults)]
+    if low == high and storage.nbytes:  # an empty view has no bytes to mark
+        return
     for start, end, fault in storage.faults:
         if not fault.cleared:
             outside = ((start, min(end, low)), (max(start, high), end))

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
+from collections.abc import Callable
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from hal.errors import DeviceError
+from hal.runtime.faults import Fault
 from hal.runtime.timeline import Timeline, poll_until
 
 if TYPE_CHECKING:
     from hal.runtime.context import Context
 
 _SWEEP_AT = 64
+_ticket_of = itemgetter(0)
 
 
 class DeviceTimeline(Timeline):
@@ -28,53 +32,70 @@ class DeviceTimeline(Timeline):
         self.place = context.place
         self.on_host = context.runs_on_host
         self.events = context.place._plugin.event_class(context.place)
-        self.lost: DeviceError | None = None  # the driver's answer after a device fault
+        self.refusal: Callable[[], Exception] | None = None  # why it takes no more work
+        self.lost: str | None = None  # what to say after a device fault
         self._markers: list[tuple[int, Any]] = []
         self._markers_lock = threading.RLock()
 
-    def add_marker(self, ticket: int, marker: Any = None) -> Any:
-        """Note that `marker`, by default a new one, covers the work up to `ticket`."""
-        with self._markers_lock:
-            if marker is None:
-                marker = self.events.driver_record(self.context)
-            if not self._markers or ticket > self._markers[-1][0]:
-                self._markers.append((ticket, marker))
-            if len(self._markers) > _SWEEP_AT:
-                self._advance(ticket)
-            return marker
+    def leave_marker(self, ticket: int, marker: Any = None) -> None:
+        """From the task with this ticket: have `marker`, by default a new one, stand for it."""
+        if not self.on_host:
+            with self._markers_lock:
+                self._add(ticket, marker)
+                if len(self._markers) > _SWEEP_AT:
+                    self.passed(self.sent)
 
     def marker(self, ticket: int) -> Any:
         """The earliest marker that covers a sent ticket, or None if it is done."""
         with self._markers_lock:
             if ticket <= self.done:
                 return None
-            position = bisect_left(self._markers, ticket, key=lambda entry: entry[0])
-            if position < len(self._markers):
-                return self._markers[position][1]
-            return self.add_marker(self.sent)
+            position = bisect_left(self._markers, ticket, key=_ticket_of)
+            if position == len(self._markers):
+                self._add(self.sent, None)
+            return self._markers[position][1]
 
     def passed(self, ticket: int) -> bool:
-        if ticket <= self.done:
-            return True
         if ticket > self.sent:
             return False
+        if ticket <= self.done or self.lost:  # nothing runs on a lost device
+            return True
         with self._markers_lock:
+            markers = self._markers
             try:
                 self.marker(ticket)
-                self._advance(ticket)
+                # Work is not done before it is sent: its failures are marked in between.
+                while self.done < ticket and markers[0][0] <= self.sent:
+                    if not self.events.driver_query(markers[0][1]):
+                        break
+                    self.done = markers[0][0]
+                    del markers[0]
             except DeviceError as error:
-                # Nothing runs on a lost device. Only those who wait for it are told.
-                self.lost = error.with_traceback(None)
+                self._lose(error)
                 return True
             return ticket <= self.done
 
     def wait(self, ticket: int, deadline: float | None = None) -> None:
-        self.wait_sent(ticket, deadline)
-        poll_until(lambda: self.passed(ticket), deadline)
-        if self.lost is not None and ticket > self.done:
-            raise DeviceError(str(self.lost))
+        if ticket > self.done:
+            self.wait_sent(ticket, deadline)
+            poll_until(lambda: self.passed(ticket), deadline)
+            if ticket > self.done:
+                raise DeviceError(self.lost)
 
-    def _advance(self, ticket: int) -> None:
-        markers = self._markers
-        while markers and self.done < ticket and self.events.driver_query(markers[0][1]):
-            self.done = markers.pop(0)[0]
+    def abandon(self, fault: Fault) -> None:
+        """In a forked child: all work here is over, and what was pending has failed."""
+        self.abandoned = (self.done, fault)
+        self.sent = self.done = self.issued
+        self.gates = {}
+
+    def _add(self, ticket: int, marker: Any) -> None:
+        if not self._markers or ticket > self._markers[-1][0]:
+            marker = self.events.driver_record(self.context) if marker is None else marker
+            self._markers.append((ticket, marker))
+
+    def _lose(self, error: DeviceError) -> None:
+        self.lost = message = (
+            f"a device fault on {self.place} has stopped all work there: {str(error).rstrip('.')}. "
+            "Restart the process to use the device again; other places still work."
+        )
+        self.refusal = lambda: DeviceError(message)

@@ -6,12 +6,13 @@ import atexit
 import contextlib
 import os
 import threading
+import time
 from typing import Any
 
 from hal.errors import DeviceError
 from hal.memory import allocator
-from hal.runtime import discovery, ordering, queue, reaper, threads
-from hal.runtime.faults import Fault, mark
+from hal.runtime import discovery, ordering, queue, reaper, threads, trace
+from hal.runtime.faults import Fault
 from hal.runtime.timeline import clock
 
 _held: list[Any] = []  # locks taken for a fork
@@ -26,19 +27,21 @@ def install() -> None:
 
 def _drain() -> None:
     """Drop gated work and finish the rest: some drivers crash if they are unloaded while busy."""
-    queues = list(queue.everyone)
+    queues = [line for line in queue.everyone if line.abandoned is None]
     for line in queues:
-        for gate in list(line.gates):
+        for gate in line.gates.copy():
             gate.open(DeviceError("the program ended before a HostEvent was signalled"))
     for line in queues:
-        if line.place._refusal is None:
-            with contextlib.suppress(DeviceError):
-                line.wait(line.barrier())
+        with contextlib.suppress(DeviceError):
+            line.wait(line.barrier())
+    # A helper may still be letting go of the driver's objects.
+    with contextlib.suppress(TimeoutError):
+        clock.sleep_until(lambda: not any(q.has_helper for q in queues), time.monotonic() + 1)
 
 
 def _lock() -> None:
     # In the order in which other threads take them, so that the child's state is whole.
-    locks = [*(each._pool.lock for each in list(allocator.everyone)), clock.lock]
+    locks = [*(each._pool.lock for each in allocator.everyone), clock.lock]
     for lock in locks:
         lock.acquire()
     _held.extend(locks)
@@ -57,17 +60,19 @@ def _start_child() -> None:
     threads.pool.renew()
     for plugin in discovery.scanned.get(discovery.GROUP, []):
         _inherit_plugin(plugin)
-    for each in list(allocator.everyone):
+    for each in allocator.everyone:
         each._pool.lock = threading.RLock()
         if each.place._refusal:
             each._refuse(each.place._refusal)
     for access in ordering.host_accesses:
         access.sent = access.done = access.issued
     ordering.host_accesses.clear()
-    _inherited.extend(reaper.waiting)
-    reaper.waiting.clear()
+    _inherited.append(reaper.abandon())
+    trace.recorders.clear()
+    allocator.watchers.clear()
     for line in list(queue.everyone):
-        _inherit_queue(line)
+        if line.abandoned is None:
+            _inherit_queue(line)
 
 
 def _inherit_plugin(plugin: discovery.Plugin) -> None:
@@ -92,11 +97,11 @@ def _inherit_plugin(plugin: discovery.Plugin) -> None:
 def _inherit_queue(line: queue.Queue) -> None:
     fault = Fault(DeviceError("this result was still pending when the process was forked"))
     fault.read_at = 0  # the child did not queue it, so its `synchronize` stays quiet
+    line.abandon(fault)
+    _inherited.append(line)
     if refusal := line.place._refusal:
-        _inherited.append(line)
         line.refusal = lambda: DeviceError(refusal)
-    for job in [*line.backlog, *filter(None, [line.current])]:
-        for span in job.writes:
-            mark(span, [fault])
-    _inherited.append(line.backlog)
-    line.restart(fault)
+    else:
+        # A fresh queue is no tensor's home, so each is looked at before its first use.
+        line.context._queue = fresh = queue.Queue(line.context)
+        fresh.refusal = line.refusal

@@ -23,8 +23,8 @@ class RunAhead:
                 self._bytes += nbytes
 
     def make_room(self) -> None:
-        """Wait for the oldest uploads while too many are unfinished, but never for a gate."""
-        while self._bytes > _LIMIT:
+        """Wait for the oldest uploads while too many are unfinished, but never for an event."""
+        while self._bytes > _LIMIT and not self._line.held():
             with clock.lock:
                 if not self._uploads or self._line.gated(self._uploads[0][0]):
                     return

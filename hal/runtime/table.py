@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hal.runtime.queue import Task
+from hal.runtime.tasks import Task
 from hal.runtime.timeline import clock
 
 Key = tuple[str, str, np.dtype[Any] | None, str | None]

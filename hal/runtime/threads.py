@@ -62,7 +62,7 @@ def parallel_for(count: int, function: Callable[[int], object]) -> None:
     indices = itertools.count()
     errors: dict[int, BaseException] = {}
     busy = [threading.Lock() for _ in range(helpers)]
-    seats = iter(busy)
+    seats = iter(tuple(busy))
 
     def run() -> None:
         while not errors and (i := next(indices)) < count:
@@ -79,10 +79,14 @@ def parallel_for(count: int, function: Callable[[int], object]) -> None:
     try:
         run()
     finally:
-        count = 0  # a helper that starts late finds nothing to do
-        for seat in busy:
-            with seat:
-                pass
+        count = 0  # a helper that starts late finds nothing to do,
+        while busy:
+            try:
+                with busy[-1]:
+                    busy.pop()
+            except KeyboardInterrupt as error:  # the calls still use the caller's memory
+                errors[-1] = error
+        function = int  # and keeps none of that memory alive
     if errors:
         raise errors[min(errors)]
 

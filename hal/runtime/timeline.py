@@ -14,6 +14,9 @@ from typing import Any
 
 from hal.runtime.faults import Fault
 
+# Ctrl-C can stop a thread between a change and its call of `wake`, so sleepers look again.
+_LONGEST_SLEEP = 1.0
+
 
 class Clock:
     def __init__(self) -> None:
@@ -23,23 +26,25 @@ class Clock:
     def renew(self) -> None:
         # Re-entrant, because a dropped HostEvent signals from wherever it is collected.
         self.lock = threading.RLock()
-        self.changed = threading.Condition(self.lock)
-        self.sleepers = 0
+        self.sleepers: dict[threading.Lock, Callable[[], object]] = {}
 
     def sleep_until(self, condition: Callable[[], object], deadline: float | None = None) -> None:
-        """Block, without the lock, until a change of tickets or gates makes `condition` true."""
-        with self.lock:
-            self.sleepers += 1
+        """Block until a change of tickets or gates makes `condition` true."""
+        while not condition():
+            left = _LONGEST_SLEEP if deadline is None else _time_left(deadline)
+            alarm = threading.Lock()
+            alarm.acquire()
             try:
-                timeout = None if deadline is None else deadline - time.monotonic()
-                if not self.changed.wait_for(condition, timeout):
-                    raise TimeoutError("the work was not done in time")
+                self.sleepers[alarm] = condition
+                if not condition():
+                    alarm.acquire(timeout=min(left, _LONGEST_SLEEP))
             finally:
-                self.sleepers -= 1
+                self.sleepers.pop(alarm, None)
 
     def wake(self) -> None:
-        with self.lock:
-            self.changed.notify_all()
+        for alarm, condition in self.sleepers.copy().items():
+            if condition() and self.sleepers.pop(alarm, None):
+                alarm.release()
 
 
 clock = Clock()
@@ -67,19 +72,39 @@ class Timeline:
     """Work that the host does itself, so that it is done when it is sent."""
 
     place: Any = None
+    abandoned: tuple[int, Fault] | None = None  # in a forked child: the last ticket that was done
 
     def __init__(self) -> None:
         self.issued = self.sent = self.done = 0
         self.gates: dict[Gate, int] = {}  # with the first ticket that needs each, even indirectly
         self.thread = 0  # which is sending work now
+        self._holders: dict[Timeline, int] = {}  # the work that the program made it wait for
 
     def passed(self, ticket: int) -> bool:
         return ticket <= self.sent
 
+    def marker(self, ticket: int) -> Any:
+        """The driver's marker for a sent ticket, or None if it is done."""
+        return None
+
     def gated(self, ticket: int) -> bool:
         return ticket > self.sent and any(
-            first <= ticket and not gate.is_open for gate, first in list(self.gates.items())
+            first <= ticket and not gate.is_open for gate, first in self.gates.copy().items()
         )
+
+    def hold(self, other: Timeline, ticket: int) -> None:
+        self.held()  # forgets the waits that are over
+        with clock.lock:
+            self._holders[other] = max(ticket, self._holders.get(other, 0))
+
+    def held(self) -> bool:
+        """Whether it stands behind an event. Queuing work there must not block the caller."""
+        for other, ticket in self._holders.copy().items():
+            if other.passed(ticket):
+                with clock.lock:
+                    if self._holders.get(other) == ticket:
+                        del self._holders[other]
+        return bool(self._holders)
 
     def wait(self, ticket: int, deadline: float | None = None) -> None:
         self.wait_sent(ticket, deadline)
@@ -105,15 +130,25 @@ class Timeline:
                 if first <= needed and not gate.is_open:
                     self.gates.setdefault(gate, ticket)
 
+    def forget_open_gates(self) -> None:
+        """Needs the lock. Gates are in the order of their tickets, so the first ones will do."""
+        while self.gates and (gate := next(iter(self.gates))).is_open:
+            del self.gates[gate]
+
 
 def poll_until(condition: Callable[[], bool], deadline: float | None = None) -> None:
     """Wait for a driver by asking it: a blocking call would ignore Ctrl-C and the deadline."""
     start = time.monotonic()
     while not condition():
-        now = time.monotonic()
-        if deadline is not None and now >= deadline:
-            raise TimeoutError("the work was not done in time")
+        if deadline is not None:
+            _time_left(deadline)
         # Spin at first, as the shortest sleep is longer than most kernels. Then oversleep
         # by a small share of the time already waited.
-        if now - start > 500e-6:
-            time.sleep(min((now - start) / 256, 2e-3))
+        if (waited := time.monotonic() - start) > 500e-6:
+            time.sleep(min(waited / 256, 2e-3))
+
+
+def _time_left(deadline: float) -> float:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise TimeoutError("the work was not done in time")
+    return left
