@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read(folder: Path | None) -> tuple[Path, list[corpus.Document], list[dict[str, str]]]:
-    skipped = []
+    skipped: list[dict[str, str]] = []
 
     def skip(path: Path, reason: str) -> None:
         name = path.relative_to(root).as_posix()

@@ -24,8 +24,9 @@ MAX_FILE_LINES, MAX_FILE_BYTES = 200_000, 16 << 20
 
 _TOKEN = re.compile(r"[^\W_]+|\n")
 _INSTALLED = {"__pycache__", "dist-packages", "node_modules", "site-packages"}
-# Generated tables and copied fixtures would fill the list of pairs.
-_NOT_LIBRARY = _INSTALLED | {"encodings", "idle_test", "test", "tests"}
+# Generated tables, copied fixtures and stubs would fill the list of pairs.
+_LEAST_MODULE_BYTES = 2048
+_NOT_LIBRARY = _INSTALLED | {"encodings", "idle_test", "lib2to3", "test", "tests"}
 
 Skip = Callable[[Path, str], None]
 """Is told of a file or folder that is left out, and why."""
@@ -39,11 +40,12 @@ class Document(NamedTuple):
 
 def standard_library() -> tuple[Path, list[Path]]:
     """Its folder and its modules."""
-    root, found = Path(sysconfig.get_path("stdlib")), []
+    root = Path(sysconfig.get_path("stdlib"))
+    found: list[Path] = []
     for parent, folders, names in os.walk(root):
         folders[:] = set(folders) - _NOT_LIBRARY
-        found += [Path(parent, name) for name in names if name.endswith(".py")]
-    return root, sorted(found)
+        found += (Path(parent, name) for name in names if name.endswith(".py"))
+    return root, sorted(path for path in found if path.stat().st_size >= _LEAST_MODULE_BYTES)
 
 
 def find(root: Path, skip: Skip) -> list[Path]:
