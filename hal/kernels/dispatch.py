@@ -9,7 +9,6 @@ from hal.data.tensor import Tensor
 from hal.errors import UnsupportedError
 from hal.kernels import arguments, fallback, signatures
 from hal.kernels.arguments import tensors_in
-from hal.kernels.fallback import observers as observers
 from hal.runtime import table
 from hal.runtime.context import Context, context_of
 from hal.runtime.dtypes import DType

@@ -38,6 +38,20 @@ def test_a_write_comes_after_earlier_reads_and_before_later_ones_on_any_context(
     assert (before.tolist(), after.tolist()) == ([1, 2], [2, 4])
 
 
+def test_a_kernel_may_compute_with_the_vendors_arrays(place):
+    @register("scale", place.backend, ["float32"])
+    def scale(context, x, factor):
+        out = hal.empty(x.shape, x.dtype, context=context)
+        out.native()[:] = x.native() * np.float32(factor)
+        return out
+
+    with hal.Context(place):
+        x = hal.full(1 << 20, 3, "float32", place)
+    out = call("scale", x, 2.0, context=hal.Context(place))
+    x.copy_from(np.zeros(x.shape, x.dtype))
+    assert (hal.ops.add(out, 1).numpy() == 7).all()
+
+
 @pytest.mark.parametrize("writes", [(), (0,)])
 def test_writes_decides_whether_a_reader_waits_for_the_kernel(place, writes):
     register("touch", place.backend, writes=writes)(lambda context, x: None)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import pytest
 
 import hal
-from hal.kernels import dispatch
+from hal.kernels import fallback
 from hal.runtime.dtypes import as_dtype
 from hal.testing import comparison
 from hal.testing.batch import Batch
@@ -124,11 +124,11 @@ class Base:
             if ("fallback", name) not in request.node.user_properties:
                 request.node.user_properties.append(("fallback", name))
 
-        dispatch.observers.append(note)
+        fallback.observers.append(note)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", hal.FallbackWarning)
             yield
-        dispatch.observers.remove(note)
+        fallback.observers.remove(note)
 
     @pytest.fixture
     def new_context(self, place: hal.Place) -> Iterator[NewContext]:
