@@ -1,0 +1,49 @@
+"""A context is one in-order command queue."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hal.plugin import Context, Tensor, UnsupportedError
+from hal_opencl import driver
+
+
+class OpenClContext(Context):
+    place: Any
+
+    def driver_open(self, stream: Any) -> None:
+        cl = driver.binding()
+        self.device = self.place.device
+        properties = cl.command_queue_properties
+        if stream is None:
+            with driver.translated("make a queue"):
+                stream = cl.CommandQueue(
+                    self.device.cl_context, properties=properties.PROFILING_ENABLE
+                )
+        elif not isinstance(stream, cl.CommandQueue):
+            raise TypeError(f"stream must be a pyopencl.CommandQueue, not {stream!r}")
+        elif stream.context != self.device.cl_context:
+            raise ValueError(
+                "the queue belongs to another OpenCL context; make it in "
+                "place.context.handle('stream').context"
+            )
+        elif stream.properties & properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+            raise ValueError("the queue runs out of order, and a context needs one in order")
+        self.queue = stream
+
+    def driver_close(self) -> None:
+        self.queue = None
+
+    def driver_wait(self, marker: Any) -> None:
+        with driver.translated("wait for another queue"):
+            driver.binding().enqueue_barrier(self.queue, wait_for=[marker])
+
+    def driver_handle(self, kind: str) -> Any:
+        if kind != "stream":
+            raise UnsupportedError(f"OpenCL has no {kind} library of its own")
+        return self.queue
+
+    def driver_native(self, tensor: Tensor, owner: object) -> Any:
+        from hal_opencl.native import array_over
+
+        return array_over(self.queue, tensor, owner)

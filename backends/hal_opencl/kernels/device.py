@@ -1,0 +1,89 @@
+"""One device's OpenCL context, and the compiler of its kernels."""
+
+from __future__ import annotations
+
+import struct
+import threading
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+from hal.plugin import CompileError, DeviceError, Tensor, device_view
+from hal_opencl import driver
+from hal_opencl.kernels import copies
+from hal_tiles import Device, Launch
+
+# Their native_exp is the hardware's, good to two units in the last place. Others promise nothing.
+_NVIDIA, _AMD = 0x10DE, 0x1002
+_pack = struct.Struct("q").pack
+
+
+class OpenClDevice(Device):
+    def __init__(self, cl_device: Any, gpu: bool) -> None:
+        cl = driver.binding()
+        fast_exp = gpu and cl_device.vendor_id in (_NVIDIA, _AMD)
+        dialect = files(__package__).joinpath("dialect.cl").read_text(encoding="utf-8")
+        super().__init__(
+            f"#define ON_GPU {int(gpu)}\n#define EXACT_NATIVE_EXP {int(fast_exp)}\n{dialect}",
+            min(cl_device.max_work_group_size, cl_device.max_work_item_sizes[0]),
+            min(cl_device.local_mem_size, 48 << 10),
+        )
+        self.cl_device = cl_device
+        self.buffer_alignment = cl_device.mem_base_addr_align // 8
+        exact = cl_device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
+        with driver.translated(f"open {cl_device.name}"):
+            self.cl_context = cl.Context([cl_device])
+            self.service_queue = cl.CommandQueue(self.cl_context)  # the allocators'
+
+    def compile(self, source: str, name: str, options: Sequence[str] = ()) -> Any:
+        cl = driver.binding()
+        # The plain program class: pyopencl's wrapper warns of any compiler output, and writes
+        # a cache of its own beside the driver's.
+        program = cl._Program(self.cl_context, source)
+        try:
+            program._build(" ".join([*self._options, *options]).encode(), [self.cl_device])
+        except cl.Error as error:
+            log = program.get_build_info(self.cl_device, cl.program_build_info.LOG).strip()
+            raise CompileError(f"kernel {name!r} does not compile:\n{log or error}") from None
+        names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
+        if name not in names:
+            raise CompileError(
+                f"the source has no __kernel named {name!r}; it has {', '.join(names) or 'none'}"
+            )
+        return cl.Kernel(program, name)
+
+    def build(self, source: str, name: str, group_size: int) -> Launch:
+        cl, kernel = driver.binding(), self.compile(source, name, ["-w"])
+        lock = threading.Lock()  # a kernel's arguments are shared by all threads
+        last: list[Any] = [None] * kernel.num_args
+
+        def launch(
+            context: Any, groups: int, tensors: Sequence[Tensor | None], integers: Sequence[int]
+        ) -> None:
+            buffers = [None if tensor is None else device_view(tensor) for tensor in tensors]
+            offsets = [0 if tensor is None else tensor.byte_offset for tensor in tensors]
+            numbers = [(2 * i + 1, offset) for i, offset in enumerate(offsets)]
+            numbers += enumerate(integers, 2 * len(tensors))
+            try:
+                with lock:
+                    for i, buffer in enumerate(buffers):
+                        kernel.set_arg(2 * i, buffer)
+                    for i, number in numbers:
+                        if last[i] != number:
+                            kernel.set_arg(i, _pack(number))
+                            last[i] = number
+                    cl.enqueue_nd_range_kernel(
+                        context.queue, kernel, (groups * group_size,), (group_size,)
+                    )
+                context.queue.flush()
+            except cl.Error as error:
+                raise DeviceError(f"OpenCL failed to launch {name}: {error}") from error
+
+        return launch
+
+    def position(self, tensor: Tensor) -> int:
+        return tensor.byte_offset
+
+    def download(self, context: Any, dst: Tensor, src: Tensor) -> None:
+        copies.memcpy_d2h(context, dst, src)

@@ -1,0 +1,61 @@
+// The keywords of the shared kernel source, in OpenCL C 1.2.
+
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+
+typedef char i8;
+typedef short i16;
+typedef int i32;
+typedef long i64;
+typedef uchar u8;
+typedef ushort u16;
+typedef uint u32;
+typedef ulong u64;
+typedef uint4 Word16;
+
+#define KERNEL __kernel __attribute__((reqd_work_group_size(WG, 1, 1))) void
+#define INLINE static inline __attribute__((always_inline))
+#define GLOBAL __global
+#define LOCAL __local
+#define SHARED __local
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+#define ITEM ((int)get_local_id(0))
+#define GROUP ((i64)get_group_id(0))
+#define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
+#if ON_GPU
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL  // on a CPU it only lengthens the compilation
+#endif
+
+// A tensor is a buffer and a byte offset, as a view need not suit a sub-buffer's alignment.
+#define IN(name) __global const uchar* restrict name##_buffer, long name##_offset
+#define OUT(name) __global uchar* restrict name##_buffer, long name##_offset
+#define ALIASED(name) __global uchar* name##_buffer, long name##_offset
+#define AT(Type, name) ((__global Type*)(name##_buffer + name##_offset))
+#define READS(Type, name) __global const Type* name = AT(const Type, name)
+#define WRITES(Type, name) __global Type* name = AT(Type, name)
+
+#define ATOMIC_SWAP atomic_xchg
+#define ATOMIC_NEXT atomic_inc
+#define ATOMIC_OR atomic_or
+#define LEADING_ZEROS clz
+#define AS_FLOAT as_float
+#define AS_BITS as_uint
+#define LOG_FLOAT log
+#define SQRT_FLOAT sqrt
+#define MAX_FLOAT fmax
+#if EXACT_NATIVE_EXP
+#define EXP_FLOAT native_exp
+#else
+#define EXP_FLOAT exp
+#endif
+
+// These two need no cl_khr_fp16.
+INLINE float half_to_float(u16 x) { return vload_half(0, (const __private half*)&x); }
+INLINE u16 float_to_half(float x) {
+    u16 bits;
+    vstore_half_rte(x, 0, (__private half*)&bits);
+    return bits;
+}

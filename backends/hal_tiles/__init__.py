@@ -1,0 +1,36 @@
+"""The row-tile kernels that the CUDA, ROCm and OpenCL plugins share.
+
+`source/` holds them in a subset of C that all three compile, behind a short dialect header of
+the plugin's. A plugin supplies a `Device` as `context.device`, and calls `register`.
+"""
+
+from __future__ import annotations
+
+from hal.plugin import implement
+from hal_tiles import arithmetic, grouping, moves, reductions
+from hal_tiles.device import Device, Launch
+
+__all__ = ["Device", "Launch", "register"]
+
+_KERNELS = (
+    moves.fill,
+    moves.copy_rows,
+    moves.pad_rows,
+    moves.window_rows,
+    moves.gather,
+    moves.find_tokens,
+    reductions.sequence_pool,
+    reductions.embedding_pool,
+    reductions.sequence_softmax,
+    arithmetic.sequence_softmax_grad,
+    arithmetic.sequence_pool_grad,
+    arithmetic.add,
+    arithmetic.multiply,
+    arithmetic.matmul,
+    grouping.group_ids,
+)
+
+
+def register(backend: str) -> None:
+    for kernel in _KERNELS:
+        implement(kernel.__name__, kernel, backend=backend)

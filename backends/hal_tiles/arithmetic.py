@@ -1,0 +1,104 @@
+"""Elementwise arithmetic, the gradients that spread a row over a sequence, and matmul."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hal.plugin import Tensor, scratch
+from hal_tiles.device import Device
+from hal_tiles.elements import alignment, bits_of, element_macros, float_accumulator, is_float
+from hal_tiles.mapping import map_tiles, positions
+from hal_tiles.reductions import pool
+
+
+def add(context: Any, x: Tensor, y: Any, alpha: Any, out: Tensor) -> None:
+    _elementwise(context, x, y, bits_of(alpha), out, multiplies=False)
+
+
+def multiply(context: Any, x: Tensor, y: Any, out: Tensor) -> None:
+    _elementwise(context, x, y, 0, out, multiplies=True)
+
+
+def _elementwise(
+    context: Any, x: Tensor, y: Any, alpha: int, out: Tensor, multiplies: bool
+) -> None:
+    rows, operand, other, scalar = 1, "SCALAR", None, 0
+    if not isinstance(y, Tensor):
+        scalar = bits_of(y)
+    elif y.size == x.size:
+        operand, other = "ALIKE", y
+    else:
+        rows, operand, other = y.size, "BY_ROW", y
+    if is_float(x.dtype):
+        computes = (x.dtype, float_accumulator(x.dtype))
+    else:  # unsigned arithmetic wraps, and gives signed numbers the same bits
+        computes = (np.dtype(f"u{x.dtype.itemsize}"), np.dtype(f"u{max(x.dtype.itemsize, 4)}"))
+    bits = x.nbytes // rows | positions(context, x, out, other if operand == "ALIKE" else None)
+    map_tiles(
+        context,
+        "arithmetic",
+        (("ELEMENTWISE", 1), ("MULTIPLY", multiplies), ("OPERAND", operand)),
+        out,
+        rows,
+        alignment(bits),
+        tensors=(x, other),
+        scalars=(alpha, scalar, 0),
+        computes=computes,
+    )
+
+
+def sequence_pool_grad(
+    context: Any, grad: Tensor, offsets: Tensor, mode: str, saved: Tensor | None, out: Tensor
+) -> None:
+    macros = (("POOL_GRAD", 1), ("MODE", "ROOT" if mode == "sqrt" else mode.upper()))
+    _spread(context, macros, (grad, saved), offsets, out)
+
+
+def sequence_softmax_grad(
+    context: Any, y: Tensor, grad: Tensor, offsets: Tensor, log: bool, out: Tensor
+) -> None:
+    shape = (offsets.shape[0] - 1, y.size // y.shape[0])
+    sums = scratch(context, shape, float_accumulator(y.dtype))
+    pool(context, grad, None, None if log else y, offsets, "sum", 0, None, sums)
+    _spread(context, (("SOFTMAX_GRAD", 1), ("LOGARITHM", log)), (y, grad, sums), offsets, out)
+
+
+def _spread(
+    context: Any,
+    macros: tuple[tuple[str, object], ...],
+    tensors: tuple[Tensor | None, ...],
+    offsets: Tensor,
+    out: Tensor,
+) -> None:
+    rows = out.shape[0]
+    map_tiles(
+        context,
+        "arithmetic",
+        macros,
+        out,
+        rows,
+        alignment(out.nbytes // rows | positions(context, *tensors, out)),
+        tensors=tensors,
+        offsets=offsets,
+        ragged=True,
+        computes=(out.dtype, float_accumulator(out.dtype)),
+    )
+
+
+def matmul(
+    context: Any, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool, out: Tensor
+) -> None:
+    device: Device = context.device
+    if device.library_matmul(context, a, b, transpose_a, transpose_b, out):
+        return
+    side = 1 << (device.group_limit.bit_length() - 1) // 2
+    key = ("matmul", a.dtype)
+    if key not in device.recipes:
+        macros = element_macros(a.dtype, float_accumulator(a.dtype), 1)
+        device.recipes[key] = device.kernel("matmul", ["matmul"], side * side, SIDE=side, **macros)
+    rows, columns = out.shape
+    groups = -(-rows // (4 * side)) * -(-columns // (4 * side))
+    sizes = (rows, columns, a.size // rows, int(transpose_a), int(transpose_b))
+    device.recipes[key](context, groups, (a, b, out), sizes)

@@ -1,0 +1,87 @@
+"""The kernels that only move bytes, in the widest units that rows and alignment allow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hal.plugin import Tensor
+from hal_tiles.elements import alignment, c_type, pattern_of
+from hal_tiles.mapping import map_tiles, positions
+from hal_tiles.plans import check_status, new_status
+
+
+def fill(context: Any, out: Tensor, value: Any) -> None:
+    unit = alignment(out.nbytes | positions(context, out))
+    map_tiles(context, "moves", (("FILL", 1),), out, 1, unit, scalars=(*pattern_of(value), 0))
+
+
+def copy_rows(
+    context: Any, x: Tensor, offsets: Tensor, starts: Tensor | None, step: int, out: Tensor
+) -> None:
+    rows = out.shape[0]
+    unit = alignment(out.nbytes // rows | positions(context, x, out))
+    macros = (("COPY_ROWS", 1), ("STARTS", starts is not None), ("STEP", f"({step})"))
+    map_tiles(
+        context, "moves", macros, out, rows, unit, tensors=(x, starts), offsets=offsets, ragged=True
+    )
+
+
+def pad_rows(context: Any, x: Tensor, offsets: Tensor, pad: Any, left: bool, out: Tensor) -> None:
+    row = pad if isinstance(pad, Tensor) else None
+    row_bytes = out.nbytes // (out.shape[0] * out.shape[1])
+    unit = alignment(row_bytes | positions(context, x, row, out))
+    map_tiles(
+        context,
+        "moves",
+        (("PAD_ROWS", 1), ("LEFT", left), ("PAD_ROW", row is not None)),
+        out,
+        out.shape[0],
+        unit,
+        tensors=(x, row),
+        scalars=(*(pattern_of(pad) if row is None else (0, 0)), row_bytes // unit),
+        offsets=offsets,
+    )
+
+
+def window_rows(
+    context: Any, x: Tensor, offsets: Tensor, start: int, pad: Any, out: Tensor
+) -> None:
+    rows, window = out.shape[:2]
+    unit = alignment(x.nbytes // rows | positions(context, x, out))
+    start = max(min(start, rows), -rows - window)  # further out is all padding, and could overflow
+    map_tiles(
+        context,
+        "moves",
+        (("WINDOW_ROWS", 1), ("WINDOW", window)),
+        out,
+        rows,
+        unit,
+        tensors=(x,),
+        scalars=(*pattern_of(pad), start),
+        offsets=offsets,
+        ragged=True,
+    )
+
+
+def gather(context: Any, table: Tensor, ids: Tensor, out: Tensor) -> None:
+    rows, limit, status = out.shape[0], table.shape[0], new_status(context)
+    map_tiles(
+        context,
+        "moves",
+        (("GATHER", 1), ("ID", c_type(ids.dtype))),
+        out,
+        rows,
+        alignment(out.nbytes // rows | positions(context, table, out)),
+        tensors=(table, ids),
+        scalars=(0, 0, limit),
+        status=status,
+    )
+    check_status(context, status, ids, limit)
+
+
+def find_tokens(context: Any, x: Tensor, tokens: Tensor, out: Tensor) -> None:
+    if not tokens.size:
+        fill(context, out, out.dtype.type(0))
+        return
+    macros = (("FIND_TOKENS", 1), ("ID", c_type(x.dtype)))
+    map_tiles(context, "moves", macros, out, 1, 1, tensors=(x, tokens), scalars=(0, 0, tokens.size))

@@ -1,0 +1,52 @@
+"""Tile plans, and the check of ids: the small launches around the main ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hal.plugin import Tensor, cached_plan, check_later, host_view, scratch
+from hal_tiles.device import Device
+
+
+def tile_plan(context: Any, offsets: Tensor, tiles: int, tile_rows: int) -> Tensor | None:
+    """The cuts of source/cuts.cl, made on the device and kept with the LoD."""
+    if tiles == 1:
+        return None
+
+    def make() -> Tensor:
+        device: Device = context.device
+        group = min(device.group_limit, 64)
+        if "plan" not in device.recipes:
+            device.recipes["plan"] = device.kernel("plan_tiles", ["plan"], group)
+        plan = scratch(context, (tiles + 1, 3), np.int64)
+        sizes = (offsets.shape[0] - 1, tiles, tile_rows)
+        device.recipes["plan"](context, tiles // group + 1, (offsets, plan), sizes)
+        return plan
+
+    return cached_plan(context, offsets, ("cuts", tile_rows), make)
+
+
+def new_status(context: Any) -> Tensor:
+    """Zeroed memory for `report_id`."""
+    device: Device = context.device
+    if "clear" not in device.recipes:
+        device.recipes["clear"] = device.kernel("clear_status", ["status"], 1)
+    status = scratch(context, (2,), np.int64)
+    device.recipes["clear"](context, 1, (status,), ())
+    return status
+
+
+def check_status(context: Any, status: Tensor, ids: Tensor, limit: int) -> None:
+    """Fail the running kernel's results, without a wait, if it reported an id."""
+    answer = scratch(context, (2,), np.int64, pinned=True)
+    context.device.download(context, answer, status)
+    dtype = ids.dtype
+
+    def check() -> None:
+        reported, bits = host_view(answer)
+        if reported:
+            raise IndexError(f"id {bits.astype(dtype)} is out of range: it must be in [0, {limit})")
+
+    check_later(context, check)

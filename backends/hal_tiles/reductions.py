@@ -1,0 +1,158 @@
+"""Pooling and softmax: a pass over row tiles, then a small one that joins what they cut."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hal.plugin import Tensor, scratch
+from hal_tiles.device import Device, Launch
+from hal_tiles.elements import DType, alignment, bits_of, c_type
+from hal_tiles.geometry import Geometry
+from hal_tiles.plans import check_status, new_status, tile_plan
+
+
+class _Pooling:
+    def __init__(
+        self,
+        device: Device,
+        dtype: DType,
+        width: int,
+        aligned: int,
+        mode: str,
+        result: DType,
+        ids: DType | None,
+        scaled: bool,
+        indexed: bool,
+    ) -> None:
+        source = "GATHERED" if ids is not None else "PRODUCT" if scaled else "DENSE"
+        self.geometry = geometry = Geometry(
+            device, dtype, width, aligned, mode, indexed=indexed, source=source, scaled=scaled
+        )
+        self.quota = 2 * geometry.rows
+        self._macros = {
+            "FINISH": {"mean": "MEAN", "sqrt": "ROOT"}.get(mode, "KEEP"),
+            "RESULT": c_type(result),
+            "RESULT_BYTES": result.itemsize * geometry.vector,
+            "WIDE_RESULT": result != dtype,
+        }
+        id_type = "i64" if ids is None else c_type(ids)
+        self.tiles = geometry.tile_kernel(
+            "pool_tiles", ["result", "pool"], ID=id_type, QUOTA=self.quota, **self._macros
+        )
+
+    @cached_property
+    def join(self) -> Launch:
+        return self.geometry.join_kernel(["result"], **self._macros)
+
+
+class _Softmax:
+    def __init__(self, device: Device, dtype: DType, width: int, aligned: int, log: bool) -> None:
+        self.geometry = Geometry(device, dtype, width, aligned, "logsumexp")
+        self._log = log
+        self.tiles = self._kernel("softmax_tiles", "softmax")
+
+    @cached_property
+    def join(self) -> Launch:
+        return self.geometry.join_kernel([])
+
+    @cached_property
+    def edges(self) -> Launch:
+        return self._kernel("softmax_edges", "softmax_edges")
+
+    def _kernel(self, name: str, part: str) -> Launch:
+        return self.geometry.tile_kernel(name, ["normalise", part], LOGARITHM=self._log)
+
+
+def pool(
+    context: Any,
+    x: Tensor,
+    ids: Tensor | None,
+    factors: Tensor | None,
+    offsets: Tensor,
+    mode: str,
+    pad_bits: int,
+    index: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Pool the rows of `x`, or those that `ids` picks.
+
+    `factors` has one number for each id, or without ids the shape of `x`.
+    """
+    device: Device = context.device
+    limit, sequences = x.shape[0], out.shape[0]
+    bits = device.position(x) | device.position(out)
+    if ids is None and factors is not None:
+        bits |= device.position(factors)
+    id_dtype = None if ids is None else ids.dtype
+    key = (x.dtype, x.size // limit, alignment(bits), mode, out.dtype, id_dtype)
+    variant = (*key, factors is not None, index is not None)
+    recipe: _Pooling | None = device.recipes.get(variant)
+    if recipe is None:
+        recipe = device.recipes[variant] = _Pooling(device, *variant)
+    geometry = recipe.geometry
+    rows, status = (limit, None) if ids is None else (ids.shape[0], new_status(context))
+    tiles = -(-rows // geometry.rows)
+    plan, partial = _workspace(context, geometry, offsets, tiles)
+    recipe.tiles(
+        context,
+        (tiles + (sequences - 1) // recipe.quota) * geometry.slices,
+        (x, ids, factors, offsets, plan, status, partial, index, out),
+        (rows, geometry.width, sequences, tiles, geometry.slices, limit, pad_bits),
+    )
+    if tiles > 1:
+        sizes = (geometry.width, tiles, geometry.join_slices)
+        recipe.join(context, geometry.join_groups(tiles), (plan, partial, index, out), sizes)
+    if ids is not None and status is not None:
+        check_status(context, status, ids, limit)
+
+
+def sequence_pool(
+    context: Any, x: Tensor, offsets: Tensor, mode: str, pad: Any, index: Tensor | None, out: Tensor
+) -> None:
+    pool(context, x, None, None, offsets, mode, bits_of(pad), index, out)
+
+
+def embedding_pool(
+    context: Any,
+    table: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    offsets: Tensor,
+    mode: str,
+    index: Tensor | None,
+    out: Tensor,
+) -> None:
+    pool(context, table, ids, weights, offsets, mode, 0, index, out)
+
+
+def sequence_softmax(context: Any, x: Tensor, offsets: Tensor, log: bool, out: Tensor) -> None:
+    device: Device = context.device
+    rows = x.shape[0]
+    variant = (x.dtype, x.size // rows, alignment(device.position(x) | device.position(out)), log)
+    recipe: _Softmax | None = device.recipes.get(("softmax", variant))
+    if recipe is None:
+        recipe = device.recipes["softmax", variant] = _Softmax(device, *variant)
+    geometry = recipe.geometry
+    width, slices, tiles = geometry.width, geometry.slices, -(-rows // geometry.rows)
+    plan, partial = _workspace(context, geometry, offsets, tiles)
+    sizes = (rows, width, offsets.shape[0] - 1, tiles, slices)
+    recipe.tiles(context, tiles * slices, (x, offsets, plan, partial, out), sizes)
+    if tiles > 1:
+        groups = geometry.join_groups(tiles)
+        recipe.join(
+            context, groups, (plan, partial, None, None), (width, tiles, geometry.join_slices)
+        )
+        recipe.edges(context, tiles * slices, (x, plan, partial, out), (rows, width, tiles, slices))
+
+
+def _workspace(
+    context: Any, geometry: Geometry, offsets: Tensor, tiles: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """The tile plan, and room for the states of cut sequences."""
+    if tiles == 1:
+        return None, None
+    plan = tile_plan(context, offsets, tiles, geometry.rows)
+    return plan, scratch(context, (2 * tiles * geometry.width * geometry.states_bytes,), np.uint8)

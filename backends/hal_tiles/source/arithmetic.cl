@@ -1,0 +1,57 @@
+// Kernels that compute each element of their output from elements at the same spot.
+
+#define ELEMENTS(pointer) ((GLOBAL const T*)(pointer))
+
+#if defined(ELEMENTWISE)  // a: x; p: alpha; y is q, or b with one element a row, or b shaped as x
+#define SCALAR 0
+#define BY_ROW 1
+#define ALIKE 2
+INLINE Unit produce(Inputs in, Spot at) {
+    FROM_BITS(ACC, alpha, in.p)
+    FROM_BITS(ACC, y, in.q)
+    i64 i = at.row * in.width + at.column;
+    Vector x = load(ELEMENTS(in.a), i), others = x;
+    if (OPERAND == ALIKE) others = load(ELEMENTS(in.b), i);
+    if (OPERAND == BY_ROW) y = widen(ELEMENTS(in.b)[at.row]);
+    EACH(v) {
+        if (OPERAND == ALIKE) y = widen(others.e[v]);
+        x.e[v] = narrow(MULTIPLY ? widen(x.e[v]) * y : widen(x.e[v]) + alpha * y);
+    }
+    return x.word;
+}
+
+#elif defined(POOL_GRAD)  // a: one row a sequence; b: what the forward pass saved
+#define MEAN 0
+#define ROOT 1
+#define FIRST 2
+#define LAST 3
+#define INDEX 4
+#define SCALE 5
+INLINE Unit produce(Inputs in, Spot at) {
+    i64 pooled = at.sequence * in.width + at.column;
+    i64 length = in.offsets[at.sequence + 1] - (at.row - at.position);
+    Vector grad = load(ELEMENTS(in.a), pooled), saved = grad;
+    if (MODE == SCALE) saved = load(ELEMENTS(in.b), at.row * in.width + at.column);
+    EACH(v) {
+        if (MODE == MEAN) grad.e[v] = narrow(widen(grad.e[v]) / (ACC)length);
+        if (MODE == ROOT) grad.e[v] = narrow(widen(grad.e[v]) / SQRT((ACC)length));
+        if (MODE == SCALE) grad.e[v] = narrow(widen(grad.e[v]) * widen(saved.e[v]));
+        if (MODE == FIRST && at.position != 0) grad.e[v] = 0;
+        if (MODE == LAST && at.position != length - 1) grad.e[v] = 0;
+        if (MODE == INDEX && INT64S(in.b)[pooled * V + v] != at.row) grad.e[v] = 0;
+    }
+    return grad.word;
+}
+
+#elif defined(SOFTMAX_GRAD)  // a: y; b: grad; c: each sequence's sum, in ACC
+INLINE Unit produce(Inputs in, Spot at) {
+    i64 i = at.row * in.width + at.column;
+    Vector y = load(ELEMENTS(in.a), i), grad = load(ELEMENTS(in.b), i);
+    GLOBAL const ACC* sums = (GLOBAL const ACC*)in.c + (at.sequence * in.width + at.column) * V;
+    EACH(v) {
+        ACC value = widen(y.e[v]), g = widen(grad.e[v]);
+        y.e[v] = narrow(LOGARITHM ? g - EXP(value) * sums[v] : value * (g - sums[v]));
+    }
+    return y.word;
+}
+#endif

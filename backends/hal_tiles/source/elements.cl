@@ -1,0 +1,81 @@
+// Element types, and vectors of them that move as one word.
+//
+// T is how an element is stored (both 16-bit floats as u16), ACC what it computes in, and V how
+// many a work-item handles at once. The dialect header that precedes this file defines the
+// upper-case keywords and the integer types, so that the source is CUDA, HIP and OpenCL C alike.
+
+#define PLAIN 0
+#define HALF 1
+#define BRAIN 2
+
+#define GLUE_(a, b) a##b
+#define GLUE(a, b) GLUE_(a, b)
+#define WORD(bytes) GLUE(Word, bytes)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define EACH(v) UNROLL for (int v = 0; v < V; v++)
+
+typedef u8 Word1;
+typedef u16 Word2;
+typedef u32 Word4;
+typedef u64 Word8;
+
+// Every scalar argument arrives as the bits of an i64.
+#define FROM_BITS(Type, name, bits) \
+    Type name;                      \
+    {                               \
+        union {                     \
+            i64 from;               \
+            Type to;                \
+        } pun;                      \
+        pun.from = bits;            \
+        name = pun.to;              \
+    }
+
+// The first work-item to find an id out of range leaves it in status[1].
+INLINE void report_id(GLOBAL i64* status, i64 id) {
+    if (ATOMIC_SWAP((GLOBAL u32*)status, 1u) == 0) status[1] = id;
+}
+
+#ifdef T
+typedef union {
+    WORD(VECTOR_BYTES) word;
+    T e[V];
+} Vector;
+
+INLINE Vector load(GLOBAL const T* from, i64 i) {
+    Vector vector;
+    vector.word = ((GLOBAL const WORD(VECTOR_BYTES)*)from)[i];
+    return vector;
+}
+
+#if FORMAT == HALF
+#define widen half_to_float
+#define narrow float_to_half
+#elif FORMAT == BRAIN
+INLINE float widen(u16 x) { return AS_FLOAT((u32)x << 16); }
+INLINE u16 narrow(float x) {
+    u32 bits = AS_BITS(x);
+    return x != x ? 0x7fc0 : (u16)((bits + 0x7fffu + (bits >> 16 & 1)) >> 16);  // ties to even
+}
+#else
+#define widen(x) ((ACC)(x))
+#define narrow(x) (x)
+#endif
+
+#if DOUBLE
+#define EXP exp
+#define LOG log
+#define SQRT sqrt
+#define FMAX fmax
+#define LARGEST 1.7976931348623157e308
+#else
+#define EXP EXP_FLOAT
+#define LOG LOG_FLOAT
+#define SQRT SQRT_FLOAT
+#define FMAX MAX_FLOAT
+#define LARGEST 3.402823466e38f
+#endif
+#define INFINITE ((ACC)AS_FLOAT(0x7f800000u))
+#define NOT_A_NUMBER ((ACC)AS_FLOAT(0x7fc00000u))
+#endif

@@ -1,0 +1,114 @@
+// Runs `produce` over one tile of the output; see map.cl.
+//
+// A RAGGED tile first sets one bit for each row that starts a sequence. A row's sequence is then
+// that of the nearest set bit at or above it, which takes a few instructions at any length.
+
+#define MAP_BATCH (VECTOR_BYTES < 8 ? 8 : 4)
+#define MASKS ((MOST_ROWS + 31) / 32)
+
+#if RAGGED
+typedef struct {
+    u32 starts[MASKS];       // a bit for each row
+    int carried[MASKS];      // for each mask, where the sequence of its first row starts
+    u32 numbers[MOST_ROWS];  // at such rows, the sequence's number from the tile's first
+} Index;
+
+INLINE void note_sequence(LOCAL Index* index, u32 number, int low, int high) {
+    ATOMIC_OR(&index->starts[low / 32], 1u << low % 32);
+    index->numbers[low] = number;
+    for (int mask = (low + 31) / 32; mask * 32 < high; mask++) index->carried[mask] = low;
+}
+
+INLINE void index_tile(LOCAL Index* index, GLOBAL const i64* offsets, i64 first, i64 stop, i64 row,
+                       int rows) {
+    if (stop - first <= 2 * rows) {
+        for (int base = ITEM; base < stop - first; base += 4 * WG) {
+            i64 begins[4], ends[4];
+            UNROLL for (int k = 0; k < 4; k++) {
+                i64 sequence = MIN(first + base + k * WG, stop - 1);
+                begins[k] = offsets[sequence];
+                ends[k] = offsets[sequence + 1];
+            }
+            UNROLL for (int k = 0; k < 4; k++) {
+                int low = (int)MAX(begins[k] - row, 0), high = (int)MIN(ends[k] - row, rows);
+                if (base + k * WG < stop - first && low < high) {
+                    note_sequence(index, base + k * WG, low, high);
+                }
+            }
+        }
+        return;
+    }
+    // Most sequences here are empty, so ask for each row instead.
+    for (int low = ITEM; low < rows; low += WG) {
+        i64 sequence = first_from(offsets, first, stop, row + low + 1) - 1;
+        if (low == 0 || offsets[sequence] == row + low) {
+            int high = (int)MIN(offsets[sequence + 1] - row, rows);
+            note_sequence(index, (u32)(sequence - first), low, high);
+        }
+    }
+}
+#endif
+
+// `out` may be an input's memory: each unit is read before it is written, by the same work-item.
+KERNEL map_tiles(ALIASED(a), ALIASED(b), IN(c), IN(offsets), IN(plan), OUT(status), ALIASED(out),
+                 i64 rows, i64 width, i64 sequences, i64 tiles, i64 tile_rows, i64 slices,
+                 i64 tile_columns, i64 inverse, i64 p, i64 q, i64 r) {
+    READS(u8, a);
+    READS(u8, b);
+    READS(u8, c);
+    READS(i64, offsets);
+    WRITES(i64, status);
+    GLOBAL Unit* out = AT(Unit, out);
+    Inputs in = {a, b, c, offsets, status, width, p, q, r};
+
+    i64 tile = (u32)GROUP / (u32)slices;
+    i64 row = tile * tile_rows, column = (u32)GROUP % (u32)slices * tile_columns;
+    int height = (int)MIN(rows - row, tile_rows);
+    int count = height * (int)MIN(width - column, tile_columns);
+    out += row * width + column;
+
+#if RAGGED
+    READS(Cut, plan);
+    SHARED Index index;
+    Cut above = cut_at(plan, tile, tiles, sequences, rows);
+    i64 stop = cut_at(plan, tile + 1, tiles, sequences, rows).first;
+    i64 first = above.first - (above.end > row);
+    i64 earlier = above.end > row ? row - above.begin : 0;  // rows of `first` above the tile
+    bool single = stop - first == 1;
+    for (int mask = ITEM; mask < MASKS; mask += WG) index.starts[mask] = 0;
+    BARRIER;
+    if (!single) index_tile(&index, offsets, first, stop, row, height);
+    BARRIER;
+#endif
+
+    for (int base = ITEM; base < count; base += MAP_BATCH * WG) {
+        Spot spots[MAP_BATCH];
+        Unit units[MAP_BATCH];
+        UNROLL for (int k = 0; k < MAP_BATCH; k++) {
+            // Past the end, repeat the first unit: a load without a branch can be issued early.
+            int i = base + k * WG < count ? base + k * WG : base;
+            int down = NARROW ? i : (int)((u64)(u32)i * (u32)inverse >> 31);  // i / tile_columns
+            spots[k].row = row + down;
+            spots[k].column = NARROW ? 0 : column + (i - down * (int)tile_columns);
+#if RAGGED
+            int start = 0;
+            u32 number = 0;
+            if (!single) {
+                u32 bits = index.starts[down >> 5] << (31 - (down & 31));
+                start = bits ? down - (int)LEADING_ZEROS(bits) : index.carried[down >> 5];
+                number = index.numbers[start];
+            }
+            spots[k].sequence = first + number;
+            spots[k].position = down - start + (start ? 0 : earlier);
+#endif
+        }
+        if (NARROW) in.width = 1;
+        UNROLL for (int k = 0; k < MAP_BATCH; k++) units[k] = produce(in, spots[k]);
+        UNROLL for (int k = 0; k < MAP_BATCH; k++) {
+            if (base + k * WG < count) out[base + k * WG] = units[k];
+        }
+#ifdef VERIFY
+        UNROLL for (int k = 0; k < MAP_BATCH; k++) VERIFY(in, spots[k]);
+#endif
+    }
+}

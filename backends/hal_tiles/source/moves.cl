@@ -1,0 +1,56 @@
+// Kernels that only move bytes. p and q are a repeated scalar wherever one is needed.
+
+#if defined(FILL)
+INLINE Unit produce(Inputs in, Spot at) { return repeated(in.p, in.q); }
+
+#elif defined(COPY_ROWS)  // a: rows; b: starts, if STARTS
+INLINE Unit produce(Inputs in, Spot at) {
+    i64 start = STARTS ? INT64S(in.b)[at.sequence] : at.sequence;
+    i64 row = STEP < 0 ? start - 1 - at.position : start + STEP * at.position;
+    return UNITS(in.a)[row * in.width + at.column];
+}
+
+#elif defined(PAD_ROWS)  // a: rows of r units; b: the padding, if PAD_ROW. An output row is a sequence
+INLINE Unit produce(Inputs in, Spot at) {
+    i64 begin = in.offsets[at.row] * in.r, end = in.offsets[at.row + 1] * in.r;
+    i64 source = (LEFT ? end - in.width : begin) + at.column;
+    Unit unit = PAD_ROW ? UNITS(in.b)[at.column % in.r] : repeated(in.p, in.q);
+    if (LEFT ? source >= begin : source < end) unit = UNITS(in.a)[source];
+    return unit;
+}
+
+#elif defined(WINDOW_ROWS)  // a: rows of width / WINDOW units; r: the window's start
+INLINE Unit produce(Inputs in, Spot at) {
+    i64 units = in.width / WINDOW;
+    i64 source = (at.row + in.r) * units + at.column;
+    Unit unit = repeated(in.p, in.q);
+    if (source >= (at.row - at.position) * units && source < in.offsets[at.sequence + 1] * units) {
+        unit = UNITS(in.a)[source];
+    }
+    return unit;
+}
+
+#elif defined(GATHER)  // a: a table of r rows; b: ids
+INLINE Unit produce(Inputs in, Spot at) {
+    i64 id = (i64)((GLOBAL const ID*)in.b)[at.row];
+    return UNITS(in.a)[((u64)id < (u64)in.r ? id : 0) * in.width + at.column];
+}
+
+// Apart from `produce`, whose loads must not wait for each other's branches.
+#define VERIFY verify
+INLINE void verify(Inputs in, Spot at) {
+    i64 id = (i64)((GLOBAL const ID*)in.b)[at.row];
+    if ((u64)id >= (u64)in.r) report_id(in.status, id);
+}
+
+#elif defined(FIND_TOKENS)  // a: values; b: r sorted tokens. A unit has one byte for each value
+INLINE Unit produce(Inputs in, Spot at) {
+    GLOBAL const ID* tokens = (GLOBAL const ID*)in.b;
+    ID value = ((GLOBAL const ID*)in.a)[at.column];
+    i64 low = 0;
+    for (i64 rest = in.r; rest > 1; rest -= rest / 2) {
+        if (tokens[low + rest / 2] <= value) low += rest / 2;
+    }
+    return tokens[low] == value;
+}
+#endif
