@@ -1,0 +1,1 @@
+"""The CUDA plugin. All that it shares with ROCm is in hal_cupy."""

@@ -1,0 +1,1 @@
+"""What the CUDA and ROCm plugins share: all that goes through CuPy."""

@@ -1,0 +1,56 @@
+"""A CuPy build as a backend, and its GPUs as places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import hal_tiles
+from hal.plugin import Backend, Place, PlaceInfo
+from hal_cupy import driver
+from hal_cupy.allocator import GpuAllocator, PinnedAllocator
+from hal_cupy.context import GpuContext
+from hal_cupy.event import GpuEvent
+from hal_cupy.kernels import copies, user
+from hal_cupy.kernels.device import GpuDevice
+from hal_cupy.vendor import Vendor
+
+
+class GpuPlace(Place):
+    priority = 300
+    vendor: ClassVar[Vendor]
+
+    def driver_open(self) -> PlaceInfo:
+        runtime = driver.cupy().cuda.runtime
+        properties = runtime.getDeviceProperties(self.index)
+        self.guard = driver.Guard(self.index)
+        self.device = GpuDevice(self.vendor, self.guard, properties)
+        self.spare_events: dict[bool, list[int]] = {False: [], True: []}  # by timing
+        return PlaceInfo(
+            name=properties["name"].decode(),
+            kind="gpu",
+            total_memory=properties["totalGlobalMem"],
+            max_alloc_size=properties["totalGlobalMem"],
+            driver_version=self.vendor.describe_version(runtime.driverGetVersion()),
+        )
+
+    def driver_compile(self, source: Any, name: str) -> Callable[[int, Sequence[Any]], Any]:
+        return user.compile_source(self.device, source, name)
+
+    def driver_dlpack_device(self) -> tuple[int, int]:
+        return self.vendor.dlpack_type, self.index
+
+
+class GpuBackend(Backend):
+    place_class: ClassVar[type[GpuPlace]]
+    context_class = GpuContext
+    event_class = GpuEvent
+    allocator_class = GpuAllocator
+    pinned_allocator_class = PinnedAllocator
+
+    def device_count(self) -> int:
+        return self.place_class.vendor.count_devices()
+
+    def register_kernels(self) -> None:
+        copies.register(self.name)
+        hal_tiles.register(self.name)

@@ -1,0 +1,1 @@
+"""The copies, the compiler of the shared kernels, and users' kernels."""

@@ -1,0 +1,31 @@
+"""The memcpy kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hal.plugin import Tensor, address, implement
+
+_TO_DEVICE, _TO_HOST, _ON_DEVICE = 1, 2, 3
+
+
+def memcpy_h2d(context: Any, dst: Tensor, src: Tensor) -> None:
+    _copy(context, dst, src, _TO_DEVICE)
+
+
+def memcpy_d2h(context: Any, dst: Tensor, src: Tensor) -> None:
+    _copy(context, dst, src, _TO_HOST)
+
+
+def memcpy_d2d(context: Any, dst: Tensor, src: Tensor) -> None:
+    _copy(context, dst, src, _ON_DEVICE)
+
+
+def register(backend: str) -> None:
+    for kernel in (memcpy_h2d, memcpy_d2h, memcpy_d2d):
+        implement(kernel.__name__, kernel, backend=backend)
+
+
+def _copy(context: Any, dst: Tensor, src: Tensor, kind: int) -> None:
+    with context.place.guard as runtime:
+        runtime.memcpyAsync(address(dst), address(src), dst.nbytes, kind, context.stream_number)

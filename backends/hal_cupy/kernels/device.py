@@ -1,0 +1,125 @@
+"""Compiling and launching the shared kernels, and the library calls that replace some."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from hal.plugin import CompileError, Tensor, address, scratch
+from hal_cupy import driver, handles
+from hal_cupy.kernels import copies
+from hal_cupy.vendor import Vendor
+from hal_tiles import Device, Launch
+
+_SLOTS = 24
+_PACKERS = [struct.Struct(f"{count}q").pack_into for count in range(_SLOTS + 1)]
+
+
+class Arguments:
+    """A context's room for one launch's arguments. Packing them is faster than CuPy's way."""
+
+    def __init__(self) -> None:
+        self.values = (ctypes.c_int64 * _SLOTS)()
+        start = ctypes.addressof(self.values)
+        self._pointers = (ctypes.c_void_p * _SLOTS)(*range(start, start + 8 * _SLOTS, 8))
+        self.address = ctypes.addressof(self._pointers)
+
+
+class GpuDevice(Device):
+    def __init__(self, vendor: Vendor, guard: driver.Guard, properties: dict[str, Any]) -> None:
+        super().__init__(
+            files(__package__).joinpath("dialect.cu").read_text(encoding="utf-8"),
+            properties["maxThreadsPerBlock"],
+            min(properties["sharedMemPerBlock"], 48 << 10),
+        )
+        self.vendor = vendor
+        self.guard = guard
+        self._properties = properties
+        self._functions: dict[tuple[str, str], int] = {}
+
+    def compile(self, source: str, name: str, headers: bool = False) -> int:
+        """The driver's function. It stays loaded, as unloading waits for the whole device."""
+        if (source, name) not in self._functions:
+            cuda = driver.cupy().cuda
+            with self.guard:
+                try:
+                    # Not through CuPy's cache, which flushes denormals and on HIP needs hipcc.
+                    binary, symbol = self.vendor.compile(source, name, self._properties, headers)
+                except cuda.compiler.CompileException as error:
+                    raise CompileError(f"kernel {name!r} does not compile:\n{error}") from None
+                module = cuda.driver.moduleLoadData(binary)
+                self._functions[source, name] = cuda.driver.moduleGetFunction(module, symbol)
+        return self._functions[source, name]
+
+    def build(self, source: str, name: str, group_size: int) -> Launch:
+        function, guard, cuda = self.compile(source, name), self.guard, driver.cupy().cuda
+        start = cuda.driver.launchKernel
+
+        def launch(
+            context: Any, groups: int, tensors: Sequence[Tensor | None], integers: Sequence[int]
+        ) -> None:
+            arguments, stream = context.arguments, context.stream_number
+            pointers = [0 if tensor is None else address(tensor) for tensor in tensors]
+            _PACKERS[len(pointers) + len(integers)](arguments.values, 0, *pointers, *integers)
+            previous = None
+            try:  # `with guard`, less a microsecond
+                previous = guard.enter()
+                start(function, groups, 1, 1, group_size, 1, 1, 0, stream, arguments.address, 0)
+            except guard.errors as error:
+                raise driver.device_error(error) from error
+            finally:
+                if previous is not None:
+                    cuda.runtime.setDevice(previous)
+
+        return launch
+
+    position = staticmethod(address)  # type: ignore[assignment]
+
+    def download(self, context: Any, dst: Tensor, src: Tensor) -> None:
+        copies.memcpy_d2h(context, dst, src)
+
+    def library_sort(self, context: Any, keys: Tensor) -> bool:
+        cupy = driver.cupy()
+        # The sort's working memory comes from our pool. It is taken here, where running out
+        # is an ordinary error: a copy of the keys, and a little for the digits' counts.
+        spare = [scratch(context, (keys.nbytes * 9 // 8 + (1 << 20),), np.uint8)]
+
+        def allocate(nbytes: int) -> Any:
+            fits = spare and spare[0].nbytes >= nbytes
+            memory = spare.pop() if fits else scratch(context, (nbytes,), np.uint8)
+            return context.pointer_to(memory, memory)
+
+        with context.driver_activate(), cupy.cuda.using_allocator(allocate):
+            cupy.ndarray(keys.shape, keys.dtype, context.pointer_to(keys, keys)).sort()
+        return True
+
+    def library_matmul(
+        self, context: Any, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool, out: Tensor
+    ) -> bool:
+        halves = a.dtype.itemsize == 2
+        # CuPy passes 32-bit sizes, and on HIP no 32-bit accumulator for 16-bit floats.
+        if max(*a.shape, *b.shape) >= 1 << 31 or (halves and self.vendor.is_hip):
+            return False
+        blas, (rows, columns) = handles.blas(), out.shape
+        scalars = np.array([1, 0], np.float32 if halves else a.dtype)
+        one = scalars.ctypes.data
+        zero = one + scalars.itemsize
+        with self.guard as runtime:
+            # BLAS is column-major, so compute the transpose: b' times a'.
+            handle = context.handles.matmul_blas
+            head = (handle, int(transpose_b), int(transpose_a), columns, rows, a.size // rows, one)
+            if halves:
+                kind = runtime.CUDA_R_16F if a.dtype == np.float16 else runtime.CUDA_R_16BF
+                left, right, result = ((address(t), kind, t.shape[1]) for t in (b, a, out))
+                modes = (blas.CUBLAS_COMPUTE_32F, blas.CUBLAS_GEMM_DEFAULT)
+                blas.gemmEx(*head, *left, *right, zero, *result, *modes)
+            else:
+                gemm = blas.sgemm if a.dtype == np.float32 else blas.dgemm
+                inputs = (address(b), b.shape[1], address(a), a.shape[1])
+                gemm(*head, *inputs, zero, address(out), columns)
+        return True

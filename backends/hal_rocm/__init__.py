@@ -1,0 +1,1 @@
+"""The ROCm plugin. All that it shares with CUDA is in hal_cupy."""
