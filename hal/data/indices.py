@@ -54,19 +54,20 @@ class Indices:
         from hal.data import access, creation, transfer
 
         worker = worker_of(place)
-        with worker._lock:
-            tensor = self._tensors.get(worker)
-            if tensor is None:
-                if worker.is_host:
-                    tensor = access.borrow_array(self.values)
-                else:
-                    with worker._side_context() as side:
-                        tensor = creation.allocate(side, worker, self.values.shape, INT64)
-                        tensor._readonly = True
+        if worker.is_host:
+            tensor = access.borrow_array(self.values)
+            tensor._memo = {}
+            self._tensors.setdefault(worker, tensor)
+        else:
+            with worker._side_context() as side:
+                # Outside the lock: an allocation may wait for kernels that need it.
+                tensor = creation.allocate(side, worker, self.values.shape, INT64)
+                tensor._readonly, tensor._memo = True, {}
+                with worker._lock:
+                    if worker not in self._tensors:
                         transfer.upload(side, tensor, self.values)
-                tensor._memo = {}
-            self._tensors[worker] = self._tensors[place] = tensor
-        return tensor
+                        self._tensors[worker] = tensor
+        return self._tensors.setdefault(place, self._tensors[worker])
 
 
 def offsets_of(lengths: NDArray[Any]) -> Int64s:

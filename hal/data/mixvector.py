@@ -31,7 +31,7 @@ class MixVector:
         if self._host.ndim != 1:
             raise ValueError(f"a MixVector has one dimension, not shape {self._host.shape}")
         self._device: Tensor | None = None  # None while only the host's copy is current
-        self._host_stale = False
+        self._loans = self._fetched = 0  # mutable device views, and how many the host has seen
         self._lock = threading.RLock()
 
     def device(self, place: Place | str | None = None, mutable: bool = False) -> Tensor:
@@ -41,19 +41,23 @@ class MixVector:
             if self._device is None:
                 self._device = creation.tensor(self._host, place=place)
             self._device = self._device.to(place)
-            self._host_stale |= mutable
+            self._loans += bool(mutable)
             view = self._device._view(self._host.shape)
         view._readonly = not mutable
         return view
 
     def host(self, mutable: bool = False) -> NDArray[Any]:
         """The values as an array, read-only unless `mutable`. Waits if the device's are newer."""
-        with self._lock:
-            if self._host_stale and self._device is not None:
-                self._device.numpy(out=self._host)
-            self._host_stale = False
-            if mutable:
-                self._device = None
+        while True:
+            with self._lock:
+                device, loans = self._device, self._loans
+                if device is None or loans == self._fetched:
+                    self._device = None if mutable else device
+                    break
+            values = device.numpy()  # without the lock, as it may wait for a gate
+            with self._lock:
+                if loans > self._fetched:
+                    self._host, self._fetched = values, loans
         view = self._host.view()
         view.flags.writeable = mutable
         return view
