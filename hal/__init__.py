@@ -1,7 +1,7 @@
 """Devices, queues, memory and ragged (LoD) data, on CUDA, ROCm, OpenCL and the CPU."""
 
 from hal.data.tensor import Tensor  # isort: skip  (first: the data modules import each other)
-from hal import kernels, ops
+from hal import interop, kernels, ops
 from hal.data.batches import concatenate
 from hal.data.creation import empty, full, ragged, tensor, zeros
 from hal.data.lod import LoD
@@ -18,6 +18,9 @@ from hal.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from hal.interop.arrow import from_arrow, to_arrow
+from hal.interop.borrowing import from_dlpack
+from hal.interop.files import load, save
 from hal.memory.allocation import Allocation
 from hal.memory.allocator import Allocator
 from hal.runtime import process as _process
@@ -55,12 +58,18 @@ __all__ = [
     "current_context",
     "default_place",
     "empty",
+    "from_arrow",
+    "from_dlpack",
     "full",
+    "interop",
     "kernels",
+    "load",
     "ops",
     "places",
     "ragged",
+    "save",
     "tensor",
+    "to_arrow",
     "trace",
     "zeros",
 ]

@@ -57,4 +57,4 @@ class DeviceError(Error, RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """A backend lacks a kernel, so the CPU's ran in its stead."""
+    """A backend lacks a kernel, or a pickled tensor's place is missing, so the CPU stood in."""

@@ -1,6 +1,7 @@
 """All that a plugin imports. docs/plugins.md walks through writing one."""
 
 from hal.data.access import address, cached_plan, check_later, device_view, host_view, scratch
+from hal.data.capsules import ForeignArray
 from hal.data.tensor import Tensor
 from hal.errors import (
     BackendUnavailableError,
@@ -31,6 +32,7 @@ __all__ = [
     "Context",
     "DeviceError",
     "Event",
+    "ForeignArray",
     "OutOfMemoryError",
     "Place",
     "PlaceInfo",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hal.data import access, batches, display, transfer
+from hal.data import access, batches, display, dlpack, pickling, transfer
 from hal.data.lod import NO_LOD, LoD, as_lod
 from hal.memory.allocation import Allocation, Span
 from hal.runtime.context import context_of
@@ -28,7 +28,9 @@ class Tensor(Span):
     ((3,), LoD([[0, 2, 2, 3]]), [1, 2])
     """
 
-    __slots__ = ("__weakref__", "_dtype", "_layout", "_lod", "_memo", "_shape")
+    __slots__ = ("__weakref__", "_dtype", "_export", "_layout", "_lod", "_memo", "_shape")
+
+    _export: object  # set by __cuda_array_interface__
 
     def __init__(
         self,
@@ -160,6 +162,27 @@ class Tensor(Span):
         if not self.place.is_host:
             raise TypeError(f"this tensor is on {self.place}; t.numpy() copies it to the host")
         return np.array(self.native(), dtype, copy=copy)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """A DLPack capsule over the same memory. `stream` waits for all queued work on it."""
+        return dlpack.to_capsule(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self.place)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return dlpack.cuda_array_interface(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce(self)
 
     def __copy__(self) -> Tensor:
         return self.copy()

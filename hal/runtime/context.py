@@ -127,7 +127,8 @@ class Context(Hooked):
     def driver_hand_over(self, stream: int | None) -> tuple[Hashable, Callable[[], Any]]:
         """Make an outside stream wait for this queue. Any thread calls it.
 
-        `stream` is a DLPack stream number, or None for the one that native arrays work on.
+        `stream` is a DLPack stream number (ValueError for a forbidden one; -1 orders nothing),
+        -2 for the vendor's default stream, or None for the one that native arrays work on.
         Returns a key for that stream, and a function that records a marker behind its work.
         The default suits native arrays that work on this very queue.
         """

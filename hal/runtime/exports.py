@@ -15,6 +15,9 @@ from hal.runtime.ordering import host_access
 from hal.runtime.tasks import Task, nothing
 from hal.runtime.timeline import Timeline, clock, poll_until
 
+DEFAULT_STREAM = -2
+"""For `Context.driver_hand_over`: the vendor's default stream, whatever its number."""
+
 
 class Export:
     """Keeps exported memory alive. The consumer's array holds it."""

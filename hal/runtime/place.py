@@ -111,6 +111,13 @@ class Place(ABC):
         """DLPack's device type and number for this place. Any thread calls it."""
         raise UnsupportedError(f"memory on {self} cannot pass through DLPack; use t.native()")
 
+    def driver_import(self, array: Any) -> Any:
+        """A `ForeignArray` for the vendor's own array on this device, or None for anything else.
+
+        Only arrays without `__dlpack__` come here. Any thread calls it; it must not block.
+        """
+        return None
+
     @property
     def pinned(self) -> Place:
         """The host place that is page-locked for this one, or the CPU if there is none."""
