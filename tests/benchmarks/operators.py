@@ -120,6 +120,7 @@ def moving(work, place):
     )
     batch = ops.sequence_to_batch(x)
     yield "from batch", Case(lambda: ops.batch_to_sequence(batch, work.lod), x.nbytes, same)
+    yield "reshape", Case(lambda: ops.sequence_reshape(x, work.width), x.nbytes, same)
     if work.profile != "skewed":
         padded = ops.sequence_pad(x)
         yield "unpad", Case(lambda: ops.sequence_unpad(padded, work.lod), x.nbytes, same)
@@ -138,6 +139,14 @@ def arithmetic(work, place):
             lambda i, start, rows: (start, rows * flat[start : start + len(rows), None]),
         ),
     )
+    weights = work.values[: 3 * work.width] / (3 * work.width)
+    kernel = hal.tensor(weights, place=place)
+
+    def convolve(i, rows):
+        padded = np.pad(rows[:_COMPARED], ((1, 1), (0, 0)))
+        return np.hstack([padded[:-2], padded[1:-1], padded[2:]]) @ weights
+
+    yield "conv", Case(lambda: ops.sequence_conv(x, kernel, 3), x.nbytes, _in_place(convolve))
 
 
 def lookups(work, place):

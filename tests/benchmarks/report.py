@@ -125,7 +125,8 @@ def _operators(scores, about, record):
             if s["op"] == op
         )
         print(f"{op:<26}", "   ".join(figures))
-    yield from _each("other operators' share", scores, "share", 0.3, ".0%")
+    moving = [score for score in scores if score["op"] != "conv"]  # arithmetic limits that one
+    yield from _each("other operators' share", moving, "share", 0.3, ".0%")
 
 
 def _peer_notes(scores):
