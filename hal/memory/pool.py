@@ -191,7 +191,10 @@ class Pool:
             if block.free and block.whole and _ready(block, None, 0):
                 self._blocks.remove(block)
                 self.reserved -= block.size
-                self._free(block.chunk)  # last: if it raises, the chunk must not serve again
+                # Last, as the chunk must not serve again even if this is cut short. A lost
+                # device says so to those who use it.
+                with suppress(DeviceError):
+                    self._free(block.chunk)
 
     def _unowned(self) -> list[Block]:
         with self.lock:
