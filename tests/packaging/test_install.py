@@ -77,4 +77,4 @@ def test_the_demo_runs_from_a_git_url_without_extras(tmp_path):
     run(*git, "init")
     run(*git, "add", ".")
     run(*git, "commit", "--no-gpg-sign", "--no-verify", "--message", "All")
-    assert demo_after_installing(f"lodhal @ git+{repository.as_uri()}", tmp_path) == {"cpu"}
+    assert demo_after_installing(f"git+{repository.as_uri()}", tmp_path) == {"cpu"}
