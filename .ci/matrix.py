@@ -11,7 +11,7 @@ from hal.cli import output
 
 ROOT = Path(__file__).resolve().parent.parent
 
-# For a backend without its device: its folder in .toolchains/, and the tests that compile for it.
+# The word that picks, among the toolchain tests, those that compile a backend's kernels.
 COMPILERS = {"cuda": "nvrtc", "rocm": "hiprtc"}
 # The kit's features that are device code. The others are driver calls, which nothing compiles.
 DEVICE_CODE = ("arithmetic", "embedding", "padding", "pooling", "rearranging", "softmax")
@@ -66,6 +66,7 @@ def compile_only(backend):
 def table(columns):
     """`columns` holds, by title, the cells by feature and the text for every other feature."""
     features = dict.fromkeys(feature for cells, _ in columns.values() for feature in cells)
+    features = features or ["all"]  # no kit got as far as a test
     rows = [[f, *(cells.get(f, rest) for cells, rest in columns.values())] for f in features]
     return output.columns([["feature", *columns], *rows])
 

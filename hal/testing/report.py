@@ -25,7 +25,7 @@ class Result:
     detail: str = ""
 
 
-@dataclass
+@dataclass(eq=False)  # pytest 8 hashes its plugins
 class _Recorder:
     """A pytest plugin."""
 
