@@ -44,6 +44,12 @@ class Vendor(ABC):
         """A kernel's, if the driver can tell."""
         return None
 
+    def declared_sizes(
+        self, source: str, name: str, properties: dict[str, Any]
+    ) -> list[int] | None:
+        """The same, if the compiler can tell."""
+        return None
+
     def count_devices(self) -> int:
         """Import CuPy and start the driver, or say which part is missing."""
         if find_spec("cupy") is None:

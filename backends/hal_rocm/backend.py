@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from typing import Any
 
 from hal_cupy.backend import GpuBackend, GpuPlace
 from hal_cupy.driver import cupy
 from hal_cupy.vendor import Vendor
+
+# HIP cannot describe a loaded kernel, but the mangled name of `hal_probe` spells the sizes out.
+_PROBE = """
+template <int...> struct hal_sizes {};
+template <class... T> __device__ hal_sizes<sizeof(T)...> hal_sizes_of(void (*)(T...));
+template <class> __global__ void hal_probe() {}
+"""
 
 
 class Amd(Vendor):
@@ -31,6 +39,11 @@ class Amd(Vendor):
             name_expressions=[name],
         )
         return binary, symbols[name]
+
+    def declared_sizes(self, source: str, name: str, properties: dict[str, Any]) -> list[int]:
+        probe = f"hal_probe<decltype(hal_sizes_of(&{name}))>"
+        _, symbol = self.compile(source + _PROBE, probe, properties, headers=True)
+        return [int(size) for size in re.findall(r"Li(\d+)E", symbol)]
 
     def dnn_library(self) -> ctypes.CDLL:
         return ctypes.CDLL("libMIOpen.so.1")

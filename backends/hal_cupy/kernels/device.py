@@ -39,7 +39,7 @@ class GpuDevice(Device):
         )
         self.vendor = vendor
         self.guard = guard
-        self._properties = properties
+        self.properties = properties
         self._functions: dict[tuple[str, str], int] = {}
 
     def compile(self, source: str, name: str, headers: bool = False) -> int:
@@ -49,7 +49,7 @@ class GpuDevice(Device):
             with self.guard:
                 try:
                     # Not through CuPy's cache, which flushes denormals and on HIP needs hipcc.
-                    binary, symbol = self.vendor.compile(source, name, self._properties, headers)
+                    binary, symbol = self.vendor.compile(source, name, self.properties, headers)
                 except cuda.compiler.CompileException as error:
                     raise CompileError(f"kernel {name!r} does not compile:\n{error}") from None
                 module = cuda.driver.moduleLoadData(binary)

@@ -25,6 +25,8 @@ def compile_source(
     with device.guard:
         group = min(api.funcGetAttribute(_MAX_THREADS, function), device.group_limit)
         sizes = device.vendor.parameter_sizes(function)
+    if sizes is None:
+        sizes = device.vendor.declared_sizes(source, name, device.properties)
     # HIP counts a launch's work-items in 32 bits, and CUDA its groups in 31.
     most = 2**32 - group if device.vendor.is_hip else (2**31 - 1) * group
 
