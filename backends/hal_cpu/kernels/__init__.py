@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+from hal.plugin import implement, signatures
+from hal_cpu.kernels import arithmetic, ids, moves, pooling, softmax
 
-import numpy as np
-
-from hal.plugin import Context, Tensor, host_view, implement, parallel_copy, signatures
-from hal_cpu.kernels import plain
-
-
-def memcpy(context: Context, dst: Tensor, src: Tensor) -> None:
-    parallel_copy(*(host_view(t).reshape(-1).view(np.uint8) for t in (dst, src)))
-
-
-def fill(context: Context, out: Tensor, value: Any) -> None:
-    host_view(out)[...] = value
+_KERNELS = (
+    moves.fill,
+    moves.copy_rows,
+    moves.pad_rows,
+    moves.window_rows,
+    moves.gather,
+    pooling.sequence_pool,
+    pooling.embedding_pool,
+    pooling.sequence_pool_grad,
+    softmax.sequence_softmax,
+    softmax.sequence_softmax_grad,
+    arithmetic.add,
+    arithmetic.multiply,
+    arithmetic.matmul,
+    ids.group_ids,
+    ids.find_tokens,
+)
 
 
 def register(backend: str) -> None:
     for name in signatures.COPIES:
-        implement(name, memcpy, backend=backend)
-    implement("fill", fill, backend=backend)
-    for name in signatures.WRITES:
-        if hasattr(plain, name):
-            implement(name, np.errstate(all="ignore")(getattr(plain, name)), backend=backend)
+        implement(name, moves.memcpy, backend=backend)
+    for function in _KERNELS:
+        implement(function.__name__, function, backend=backend)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hal.plugin import CompileError, Context, Tensor, host_view
-from hal_cpu.kernels.forks import compiling
+from hal_cpu.simd.forks import compiling
 
 
 def compile_function(source: Any, name: str) -> Callable[[int, Sequence[Any]], Any]:

@@ -1,0 +1,220 @@
+"""Kernels that move rows, whatever their dtype.
+
+They write whole vectors in rising order. What spills past the end of a span is overwritten by the
+next span, and the stores stop at the end of the tile, so no span needs a tail.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hal.plugin import Context, Tensor, host_view, parallel_copy, parallel_for
+from hal_cpu.kernels import tiles
+from hal_cpu.kernels.ids import Ids
+from hal_cpu.kernels.tiles import Batch
+from hal_cpu.simd import Buffer, Fixed, Value, constant, kernel, loop, maximum, minimum, when
+
+_VECTOR_BYTES = 64
+_NARROW_WORDS = 7
+_PREFETCH_BYTES = 4096
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+class Rows(NamedTuple):
+    """A kernel's argument: rows of `width` words. With a Fixed width, a vector holds several."""
+
+    width: Any
+
+    def copy(self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value) -> None:
+        lanes, narrow = self._lanes(), isinstance(self.width, Fixed)
+        target, start = row * self.width, source * self.width
+        for i in loop(0, count * self.width, lanes, once=narrow):
+            out.store(target + i, x.load(start + i, lanes))
+
+    def copy_one(self, out: Buffer, row: Value, x: Buffer, source: Value) -> None:
+        if isinstance(self.width, Fixed):
+            out.put(row * self.width, x.get(source * self.width, self.width))
+        else:
+            self.copy(out, row, x, source, constant(1))
+
+    def repeat(self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value) -> None:
+        if isinstance(self.width, Fixed):
+            vector = x.load(source * self.width, self.width).repeat(self._lanes())
+            for i in loop(row * self.width, (row + count) * self.width, vector.lanes, once=True):
+                out.store(i, vector)
+        else:
+            for target in loop(row, row + count):
+                self.copy_one(out, target, x, source)
+
+    def reverse(self, out: Buffer, row: Value, x: Buffer, end: Value, count: Value) -> None:
+        width = self.width
+        if isinstance(width, Fixed):
+            rows = tiles.rows_per_vector(width)
+            order = [r * width + c for r in reversed(range(rows)) for c in range(width)]
+            for j in loop(0, count, rows, once=True):
+                out.store(
+                    (row + j) * width, x.load((end - j - rows) * width, len(order)).pick(order)
+                )
+        else:
+            for j in loop(0, count):
+                self.copy_one(out, row + j, x, end - j - 1)
+
+    def _lanes(self) -> int:
+        if isinstance(self.width, Fixed):
+            return tiles.rows_per_vector(self.width) * self.width
+        return _VECTOR_BYTES
+
+
+def _layout(x: Tensor, out: Tensor) -> tuple[Rows, np.dtype[Any], int]:
+    """The rows of `x`, the dtype of their words, and how many of them make a tile."""
+    nbytes = tiles.width_of(x) * x.dtype.itemsize
+    word, tile_rows = min(nbytes & -nbytes, 8), max(1, tiles.TILE_BYTES // nbytes)
+    if (
+        nbytes < _VECTOR_BYTES
+        and nbytes // word <= _NARROW_WORDS
+        and out.size >= tiles.SPECIAL_SIZE
+    ):
+        return Rows(Fixed(nbytes // word)), _WORDS[word], tile_rows
+    return Rows(nbytes), _WORDS[1], tile_rows
+
+
+def _pad_row(pad: Any, x: Tensor, word: np.dtype[Any]) -> Any:
+    if isinstance(pad, Tensor):
+        return pad, word
+    return np.full(tiles.width_of(x), pad, x.dtype).view(word)
+
+
+def memcpy(context: Context, dst: Tensor, src: Tensor) -> None:
+    parallel_copy(*(host_view(t).reshape(-1).view(np.uint8) for t in (dst, src)))
+
+
+def fill(context: Context, out: Tensor, value: Any) -> None:
+    flat, step = host_view(out).reshape(-1), (4 << 20) // out.dtype.itemsize
+    parallel_for(
+        tiles.count_tiles(out.size, step), lambda i: flat[i * step : (i + 1) * step].fill(value)
+    )
+
+
+def copy_rows(
+    context: Context, x: Tensor, offsets: Tensor, starts: Tensor | None, step: int, out: Tensor
+) -> None:
+    rows, word, tile_rows = _layout(x, out)
+    batch = Batch(offsets, tile_rows)
+    _copy_rows(batch.count(out.shape[0]), batch, rows, (x, word), starts, Fixed(step), (out, word))
+
+
+@kernel
+def _copy_rows(
+    number: Value,
+    batch: Batch,
+    rows: Rows,
+    x: Buffer,
+    starts: Buffer | None,
+    step: int,
+    out: Buffer,
+) -> None:
+    tile = batch.tile(number)
+    out = out.until(tile.bottom * rows.width)
+    move = {1: rows.copy, 0: rows.repeat, -1: rows.reverse}[step]
+    for s, top, bottom in batch.pieces(tile):
+        source = (s if starts is None else starts[s]) + (top - batch.offsets[s]) * step
+        move(out, top, x, source, bottom - top)
+
+
+def pad_rows(
+    context: Context, x: Tensor, offsets: Tensor, pad: Any, left: bool, out: Tensor
+) -> None:
+    rows, word, tile_rows = _layout(x, out)
+    count, length = out.shape[:2]
+    args = (x, word), offsets, _pad_row(pad, x, word), bool(left), length, (out, word)
+    _pad_rows(tiles.count_tiles(count * length, tile_rows), tile_rows, rows, *args)
+
+
+@kernel
+def _pad_rows(
+    number: Value,
+    tile_rows: Value,
+    rows: Rows,
+    x: Buffer,
+    offsets: Buffer,
+    pad: Buffer,
+    left: bool,
+    length: Value,
+    out: Buffer,
+) -> None:
+    top = number * tile_rows
+    bottom = minimum(top + tile_rows, (offsets.size - 1) * length)
+    out = out.until(bottom * rows.width)
+    for s in loop(top // length, (bottom - 1) // length + 1):
+        base, count = s * length, offsets[s + 1] - offsets[s]
+        first, last = maximum(base, top), minimum(base + length, bottom)
+        start = base + length - count if left else base  # where row 0 belongs, even if cut off
+        edge = minimum(maximum(start if left else start + count, first), last)
+        if left:
+            rows.repeat(out, first, pad, constant(0), edge - first)
+            rows.copy(out, edge, x, offsets[s] + edge - start, last - edge)
+        else:
+            rows.copy(out, first, x, offsets[s] + first - start, edge - first)
+            rows.repeat(out, edge, pad, constant(0), last - edge)
+
+
+def window_rows(
+    context: Context, x: Tensor, offsets: Tensor, start: int, pad: Any, out: Tensor
+) -> None:
+    rows, word, tile_rows = _layout(x, out)
+    window = out.shape[1]
+    batch = Batch(offsets, max(1, tile_rows // window))
+    args = (x, word), int(start), window, _pad_row(pad, x, word), (out, word)
+    _window_rows(batch.count(x.shape[0]), batch, rows, *args)
+
+
+@kernel
+def _window_rows(
+    number: Value,
+    batch: Batch,
+    rows: Rows,
+    x: Buffer,
+    start: Value,
+    window: Value,
+    pad: Buffer,
+    out: Buffer,
+) -> None:
+    tile = batch.tile(number)
+    out = out.until(tile.bottom * window * rows.width)
+    for s, top, bottom in batch.pieces(tile):
+        ends = batch.offsets[s], batch.offsets[s + 1]
+        for row in loop(top, bottom):
+            base, source = row * window, row + start
+            first, last = (minimum(maximum(end - source, 0), window) for end in ends)
+            with when(start < 0):
+                rows.repeat(out, base, pad, constant(0), first)
+            rows.copy(out, base + first, x, source + first, last - first)
+            rows.repeat(out, base + last, pad, constant(0), window - last)
+
+
+def gather(context: Context, table: Tensor, ids: Tensor, out: Tensor) -> None:
+    rows, word, tile_rows = _layout(table, out)
+    checked = Ids.below(table.shape[0], ids)
+    ahead = max(2, _PREFETCH_BYTES // max(rows.width * word.itemsize, _VECTOR_BYTES))
+    args = rows, (table, word), checked, ahead, (out, word)
+    _gather(tiles.count_tiles(ids.size, tile_rows), tile_rows, *args)
+    checked.check(ids)
+
+
+@kernel
+def _gather(
+    number: Value, tile_rows: Value, rows: Rows, table: Buffer, ids: Ids, ahead: Value, out: Buffer
+) -> None:
+    top = number * tile_rows
+    bottom = minimum(top + tile_rows, ids.values.size)
+    out = out.until(bottom * rows.width)
+    for row in loop(top, bottom):
+        later = ids.peek(row + ahead) * rows.width
+        if isinstance(rows.width, Fixed):
+            table.prefetch(later)
+        else:
+            for i in loop(later, later + minimum(rows.width, _PREFETCH_BYTES), _VECTOR_BYTES):
+                table.prefetch(i)
+        rows.copy_one(out, row, table, ids.at(row))

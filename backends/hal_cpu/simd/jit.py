@@ -1,0 +1,131 @@
+"""Compiling a kernel for the arguments at hand, and running it on the thread pool."""
+
+from __future__ import annotations
+
+import array
+import functools
+import hashlib
+import itertools
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hal.plugin import Tensor, address, parallel_for
+from hal_cpu.simd.control import loop
+from hal_cpu.simd.forks import compiling
+from hal_cpu.simd.memory import Buffer
+from hal_cpu.simd.values import INT64, Target, Value, constant
+
+# Threads take runs of tiles: enough to even out, and few enough to leave the GIL alone.
+_RUNS = 64
+
+
+class Fixed(int):
+    """An integer argument that is compiled in."""
+
+
+def kernel(body: Callable[..., None]) -> Callable[..., None]:
+    """Turn `body(tile, *args)` into `run(tiles, *args)`, which runs it for each tile's number.
+
+    A tensor or array reaches the body as a Buffer; `(tensor, dtype)` as one of another dtype.
+    An int or NumPy scalar becomes a Value. Named tuples are passed field by field. Anything
+    else (a string, bool, None, class or `Fixed`) stays as it is, and selects a variant.
+    """
+    variants: dict[Any, Callable[[int, int, int], None]] = {}
+
+    def run(tiles: int, *args: Any) -> None:
+        words = array.array("q")
+        kinds = _pack(args, words)
+        if kinds not in variants:
+            with compiling:
+                if kinds not in variants:
+                    variants[kinds] = _compile(body, kinds)
+        compiled, packed, runs = variants[kinds], words.buffer_info()[0], min(tiles, _RUNS)
+        parallel_for(runs, lambda i: compiled(packed, i * tiles // runs, (i + 1) * tiles // runs))
+
+    return functools.update_wrapper(run, body)
+
+
+def _pack(args: tuple[Any, ...], words: array.array[int]) -> tuple[tuple[Any, ...], ...]:
+    """Append what varies between calls to `words`, and return what does not."""
+    kinds: list[tuple[Any, ...]] = []
+    for arg in args:
+        if type(arg) is int:
+            words.append(arg)
+            kinds.append(("scalar", INT64))
+        elif isinstance(arg, Tensor) or type(arg) is tuple:
+            tensor, dtype = arg if type(arg) is tuple else (arg, arg.dtype)
+            words.extend((address(tensor), tensor.nbytes // dtype.itemsize))
+            kinds.append(("buffer", dtype))
+        elif isinstance(arg, np.ndarray):
+            words.extend((arg.__array_interface__["data"][0], arg.size))
+            kinds.append(("buffer", arg.dtype))
+        elif isinstance(arg, np.generic):
+            words.frombytes(np.asarray(arg).tobytes().ljust(8, b"\0"))
+            kinds.append(("scalar", arg.dtype))
+        elif isinstance(arg, tuple):
+            kinds.append(("record", type(arg), _pack(arg, words)))
+        else:
+            kinds.append(("fixed", arg))
+    return tuple(kinds)
+
+
+def _unpack(kinds: tuple[tuple[Any, ...], ...], words: Iterator[Value]) -> Iterator[Any]:
+    def read(dtype: Any) -> Value:
+        return Buffer.at(next(words), constant(1), dtype)[0]
+
+    for kind, detail, *fields in kinds:
+        if kind == "scalar":
+            yield read(detail)
+        elif kind == "buffer":
+            yield Buffer.at(read(INT64), read(INT64), detail)
+        elif kind == "record":
+            yield detail(*_unpack(fields[0], words))
+        else:
+            yield detail
+
+
+def _entry(packed: int, first: int, last: int) -> None:
+    run_tiles(packed, first, last)  # type: ignore[name-defined]  # noqa: F821 (see _compile)
+
+
+def _compile(body: Callable[..., None], kinds: Any) -> Callable[[int, int, int], None]:
+    import numba
+    from numba.extending import intrinsic
+
+    signature = numba.void(numba.int64, numba.int64, numba.int64)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        triple, _, features = context.codegen().magic_tuple()
+        Target.builder = builder
+        Target.converts_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+        packed, first, last = (Value(arg, INT64) for arg in args)
+        values = list(_unpack(kinds, (packed + 8 * i for i in itertools.count())))
+        for tile in loop(first, last):
+            body(tile, *values)
+        return context.get_dummy_value()
+
+    run_tiles = intrinsic(lambda typing, packed, first, last: (signature, emit))
+    function = types.FunctionType(_entry.__code__, {"__name__": __name__, "run_tiles": run_tiles})
+    # Numba names its cache files after the function. It watches only this source file, and
+    # processes that add variants to one index at once can swap their code. A name for each
+    # variant, processor and state of the sources avoids both.
+    identity = repr((body.__module__, kinds, _environment())).encode()
+    function.__qualname__ = f"{body.__name__}_{hashlib.sha256(identity).hexdigest()[:20]}"
+    jit = functools.partial(numba.njit, signature, nogil=True, no_cfunc_wrapper=True, _nrt=False)
+    try:
+        compiled = jit(cache=True)(function)
+    except Exception:  # no folder is writable, or a file is damaged; a real fault comes again
+        compiled = jit(cache=False)(function)
+    return compiled  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _environment() -> tuple[Any, ...]:
+    from numba.core.registry import cpu_target
+
+    sources = b"".join(p.read_bytes() for p in sorted(Path(__file__).parents[1].rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest(), cpu_target.target_context.codegen().magic_tuple()

@@ -1,0 +1,50 @@
+"""`exp` and `log` as polynomials, good to a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from hal_cpu.simd.values import Value, constant, maximum, minimum, where
+
+# ln 2 in two parts. The first is short, so its product with an exponent is exact.
+_LN2 = {4: (0.693359375, -2.12194440e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
+_EXP_DEGREE = {4: 6, 8: 12}
+_LOG_TERMS = {4: 5, 8: 10}
+
+
+def exp(x: Value, may_overflow: bool = False) -> Value:
+    """Results below the normal floats become 0. Only with `may_overflow` may `x` be above 0."""
+    size, info = x.dtype.itemsize, np.finfo(x.dtype)
+    bias = info.maxexp - 1
+    # At these bounds the power of two below is 0 or inf. NaN passes.
+    x = maximum(constant(-bias * math.log(2), x.dtype), x)
+    if may_overflow:
+        x = minimum(constant((bias + 1) * math.log(2), x.dtype), x)
+    # The addition rounds x / ln 2 to a whole number, and leaves it biased in the low bits.
+    shift = 1.5 * 2.0**info.nmant + bias
+    shifted = x.multiply_add(1 / math.log(2), shift)
+    whole = shifted - shift
+    for part in _LN2[size]:
+        x = whole.multiply_add(-part, x)
+    power = (shifted.view(f"u{size}") << info.nmant).view(x.dtype)
+    return _polynomial(x, [1 / math.factorial(k) for k in range(_EXP_DEGREE[size] + 1)]) * power
+
+
+def log(x: Value) -> Value:
+    """For a normal `x` above 0, or NaN."""
+    size, info = x.dtype.itemsize, np.finfo(x.dtype)
+    bits = x.view(f"i{size}")
+    whole = (bits - constant(math.sqrt(0.5), x.dtype).view(bits.dtype)) >> info.nmant
+    near_one = (bits - (whole << info.nmant)).view(x.dtype)
+    z = (near_one - 1) / (near_one + 1)  # the logarithm is 2 atanh(z)
+    rest = z * _polynomial(z * z, [2 / (2 * k + 1) for k in range(_LOG_TERMS[size])])
+    return where(x.is_nan(), x, whole.to(np.int32).to(x.dtype).multiply_add(math.log(2), rest))
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    total = constant(coefficients[-1], x.dtype).repeat(x.lanes)
+    for coefficient in coefficients[-2::-1]:
+        total = total.multiply_add(x, coefficient)
+    return total

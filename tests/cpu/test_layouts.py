@@ -1,0 +1,99 @@
+"""The variants that large inputs get, and cuts between tiles, on inputs small enough to check."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from hal.testing.batch import Batch, offsets
+from hal.testing.comparison import check
+from hal_cpu.kernels import reduction, tiles
+
+# Around one vector, one block and one tile, with runs of empty sequences longer than a tile.
+LENGTHS = [0, 1, 15, 16, 17, 0, 3, 39, 40, 41, *[0] * 90, 333, 81, 2, 4, 5, 8, 9, 120, 7, 0]
+LOD = [offsets(LENGTHS)]
+ROWS = LOD[0][-1]
+
+QUICK = [("float32", 1), ("bfloat16", 3), ("float32", 50), ("float16", 1100)]
+THOROUGH = [
+    pytest.param(dtype, width, marks=pytest.mark.large)
+    for dtype in ("float16", "bfloat16", "float32", "float64")
+    for width in (1, 2, 3, 5, 7, 8, 9, 16, 64, 300, 1100)
+    if (dtype, width) not in QUICK
+]
+variants = pytest.mark.parametrize(("dtype", "width"), QUICK + THOROUGH)
+
+
+@pytest.fixture(autouse=True)
+def small_is_large(monkeypatch):
+    monkeypatch.setattr(tiles, "SPECIAL_SIZE", 0)
+    monkeypatch.setattr(tiles, "TILE_BYTES", 512)
+    monkeypatch.setattr(reduction, "LEAST_TILE_ROWS", 40)
+
+
+def sample(dtype, width, rows=ROWS, lod=LOD, seed=0, special=False):
+    rng = np.random.default_rng(seed)
+    values = rng.integers(-20, 20, (rows, width)) / 4  # many ties, and sums are exact
+    if special:
+        for value in (np.nan, np.inf, -np.inf):
+            values.flat[rng.integers(0, values.size, 2 * width)] = value
+        values[LOD[0][-3] - 120 : LOD[0][-3]] = -np.inf
+    return Batch(values.astype(getattr(ml_dtypes, dtype, dtype)), lod)
+
+
+@variants
+def test_pooling_matches_reference(dtype, width):
+    for x in (sample(dtype, width), sample(dtype, width, special=True)):
+        check("cpu", "sequence_pool", x, "sum", unaligned=True)
+        check("cpu", "sequence_pool", x, "mean", pad_value=-7)
+        check("cpu", "sequence_pool", x, "min")
+        check("cpu", "sequence_pool", x, "max", return_index=True)
+        check("cpu", "sequence_pool", x, "logsumexp")
+
+
+@variants
+def test_softmax_matches_reference(dtype, width):
+    for x in (sample(dtype, width), sample(dtype, width, special=True)):
+        check("cpu", "sequence_softmax", x, unaligned=True)
+    check("cpu", "sequence_softmax", x, log=True)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 3), ("float64", 33), *THOROUGH])
+def test_gradients_match_reference(dtype, width):
+    x, grad = sample(dtype, width), sample(dtype, width, len(LENGTHS), [], seed=1)
+    for mode in ("sqrt", "last", "max"):
+        check("cpu", "sequence_pool_grad", x, grad, mode)
+    check("cpu", "sequence_softmax_grad", x, sample(dtype, width, seed=2))
+
+
+@variants
+def test_moves_match_reference(dtype, width):
+    x = sample(dtype, width)
+    check("cpu", "sequence_reverse", x, unaligned=True)
+    check("cpu", "sequence_expand_as", sample(dtype, width, len(LENGTHS), []), LOD)
+    check("cpu", "sequence_pad", x, 21, -1, "left", True)
+    check("cpu", "sequence_pad", x, 45, -1, "right", True)
+    check("cpu", "sequence_concat", [x, sample(dtype, width, seed=1)])
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 2), ("float32", 64), *THOROUGH])
+def test_lookups_match_reference(dtype, width):
+    table, weights = sample(dtype, width, 50, []), sample(dtype, 1, seed=1)
+    ids = Batch(np.random.default_rng(0).integers(0, 50, ROWS, np.int16), LOD)
+    check("cpu", "gather", table, ids)
+    check("cpu", "gather_grad", table, ids, sample(dtype, width))
+    check("cpu", "embedding_pool", table, ids, "sum", weights)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint64"])
+def test_integers_match_reference(dtype):
+    x = Batch(sample("int64", 1).values.astype(dtype), LOD)
+    check("cpu", "sequence_pool", x, "sum")
+    check("cpu", "sequence_pool", x, "min", return_index=True)
+    check("cpu", "sequence_enumerate", x, 19, 9)
+    check("cpu", "sequence_erase", x, [1, 3])
+    check("cpu", "sequence_erase", x, range(2, 100))
+
+
+@pytest.mark.parametrize("width", [1, 3, 15, 16, 17, 200])
+def test_each_row_gets_its_own_factor(width):
+    check("cpu", "add", sample("float32", width), sample("float32", 1, seed=1), 3)
