@@ -10,7 +10,7 @@ from typing import Any
 
 import hal_tiles
 from hal.plugin import DTYPES, Backend, BackendUnavailableError, Place, PlaceInfo
-from hal_opencl import driver
+from hal_opencl import driver, exchange
 from hal_opencl.allocator import OpenClAllocator, OpenClPinnedAllocator
 from hal_opencl.context import OpenClContext
 from hal_opencl.event import OpenClEvent
@@ -55,6 +55,9 @@ class OpenClPlace(Place):
 
     def driver_compile(self, source: Any, name: str) -> Callable[[int, Sequence[Any]], Any]:
         return user.compile_source(self.device, source, name)
+
+    def driver_import(self, array: Any) -> Any:
+        return exchange.import_array(self, array)
 
 
 class OpenClBackend(Backend):

@@ -52,10 +52,26 @@ typedef uint4 Word16;
 #define EXP_FLOAT exp
 #endif
 
-// These two need no cl_khr_fp16.
+// Neither way needs cl_khr_fp16.
+#if ON_GPU
 INLINE float half_to_float(u16 x) { return vload_half(0, (const __private half*)&x); }
 INLINE u16 float_to_half(float x) {
     u16 bits;
     vstore_half_rte(x, 0, (__private half*)&bits);
     return bits;
 }
+#else
+// PoCL 3.0 gave wrong values through vload_half and vstore_half of private variables.
+INLINE float half_to_float(u16 x) {
+    u32 rest = x & 0x7fffu, bits = (rest << 13) + (rest >= 0x7c00u ? 0x70000000u : 0x38000000u);
+    if (rest < 0x400u) bits = as_uint((float)rest * 0x1p-24f);
+    return as_float(bits | (u32)(x & 0x8000u) << 16);
+}
+INLINE u16 float_to_half(float x) {
+    u32 rest = as_uint(x) & 0x7fffffffu;
+    u32 bits = min((rest - 0x38000000u + 0xfffu + (rest >> 13 & 1)) >> 13, 0x7c00u);
+    if (rest < 0x38800000u) bits = (u32)rint(as_float(rest) * 0x1p24f);
+    if (rest > 0x7f800000u) bits = 0x7e00u;
+    return (u16)(bits | (as_uint(x) >> 16 & 0x8000u));
+}
+#endif
