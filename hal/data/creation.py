@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
+from itertools import chain
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from numpy.typing import NDArray
 
 from hal.data import integers, transfer
 from hal.data import tensor as tensors
-from hal.data.lod import NO_LOD, LoD, as_lod
+from hal.data.lod import MAX_DEPTH, NO_LOD, LoD, as_lod
+from hal.errors import LoDError
 from hal.runtime import table
 from hal.runtime.context import Context, context_of
 from hal.runtime.dtypes import DType, as_dtype, as_scalar, known
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from hal.data.tensor import Tensor
 
 Shape = int | Iterable[int]
+_LISTS = (list, tuple, range)
 
 
 def allocate(
@@ -141,20 +145,29 @@ def tensor(
 
 def as_array(data: Any, dtype: Any = None) -> NDArray[Any]:
     """`data` in C order and the machine's byte order; it may share memory with `data`."""
-    if np.ma.is_masked(data):
-        raise ValueError("the array has masked values; fill them first, with array.filled(value)")
     wanted = None if dtype is None else as_dtype(dtype)
+    listed = isinstance(data, list | tuple)
     try:
-        array = (
-            np.asarray(data, wanted)
-            if isinstance(data, list | tuple)
-            else integers.host_array(data)
-        )
+        array = integers.host_array(data)
+    except ValueError as error:
+        if listed:
+            raise ValueError(f"{error} For lists of unequal length, use hal.ragged.") from None
+        raise
+    if array.dtype.kind in "OSU":
+        # Given a dtype, NumPy would parse text, and read None as NaN.
+        for value in array.flat:
+            if not isinstance(value, Number | np.bool_):
+                raise TypeError(f"a tensor holds numbers; the value {value!r} is not supported")
+        if wanted is None:
+            raise ValueError("no integer dtype holds these Python numbers; convert, or pass dtype=")
+    if wanted is None:
+        return np.asarray(array, as_dtype(array.dtype), order="C")
+    try:
+        # From a list, NumPy refuses an integer that does not fit, instead of wrapping it.
+        exact = listed and wanted.kind in "iu" and wanted != array.dtype
+        return np.asarray(data if exact else array, wanted, order="C")
     except OverflowError as error:
         raise ValueError(str(error)) from None
-    except ValueError as error:
-        raise ValueError(f"{error} For lists of unequal length, use hal.ragged.") from None
-    return np.asarray(array, as_dtype(array.dtype) if wanted is None else wanted, order="C")
 
 
 def ragged(data: Iterable[Any], place: Place | str | None = None, dtype: Any = None) -> Tensor:
@@ -165,16 +178,21 @@ def ragged(data: Iterable[Any], place: Place | str | None = None, dtype: Any = N
     >>> hal.ragged([np.ones((2, 4)), np.ones((1, 4))], place="cpu").shape
     (3, 4)
     """
-    items, lengths = list(data), []
-    while items and all(isinstance(item, list | tuple | range) for item in items):
-        lengths.append([len(item) for item in items])
-        items = [inner for item in items for inner in item]
-    if any(isinstance(item, list | tuple | range) or getattr(item, "shape", ()) for item in items):
-        sequences = [as_array(item, dtype) for item in items]
-        if not all(sequence.ndim for sequence in sequences):
+    items = list(data)
+    lengths: list[list[int]] = []
+    while items and all(issubclass(kind, _LISTS) for kind in set(map(type, items))):
+        if len(lengths) == MAX_DEPTH:
+            raise LoDError(f"a LoD has at most {MAX_DEPTH} levels, and these lists nest deeper")
+        lengths.append(list(map(len, items)))
+        items = list(chain.from_iterable(items))
+    numbers = all(issubclass(kind, Number) for kind in set(map(type, items)))
+    if not numbers and any(map(_is_sequence, items)):
+        if not all(map(_is_sequence, items)):
+            odd = next(item for item in items if not _is_sequence(item))
             raise ValueError(
-                f"the nesting is uneven: level {len(lengths)} holds both numbers and sequences"
+                f"the nesting is uneven: level {len(lengths)} holds both sequences and {odd!r}"
             )
+        sequences = [as_array(item, dtype) for item in items]
         lengths.append([len(sequence) for sequence in sequences])
         # A bare [] among arrays has no say in the shape and dtype of a row.
         rows = [s for s in sequences if len(s)] or [max(sequences, key=np.ndim)]
@@ -184,6 +202,10 @@ def ragged(data: Iterable[Any], place: Place | str | None = None, dtype: Any = N
     else:
         values = items
     return tensor(values, LoD.from_lengths(lengths or ([] if items else [[]])), place, dtype)
+
+
+def _is_sequence(item: Any) -> bool:
+    return isinstance(item, _LISTS) or bool(getattr(item, "shape", ()))
 
 
 def _as_shape(shape: Any) -> tuple[int, ...]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from hal.runtime.dtypes import BFLOAT16
 from hal.runtime.faults import faults_of
 
 if TYPE_CHECKING:
     from hal.data.tensor import Tensor
 
 _SHOWN = 3  # items at each end of a list
-_ROW_ELEMENTS = 1 << 16
+_READ_AT_ONCE = 1 << 16  # elements
 
 
 def describe(tensor: Tensor) -> str:
@@ -32,15 +34,18 @@ def describe(tensor: Tensor) -> str:
     return f"Tensor({_values(tensor, 4 * _SHOWN**2)}, {facts})"
 
 
-def _values(tensor: Tensor, budget: int) -> str:
-    if not len(tensor.lod) and tensor.size <= _ROW_ELEMENTS:
-        text = np.array2string(
-            tensor.numpy(), separator=", ", precision=4, threshold=4 * _SHOWN, edgeitems=_SHOWN
-        )
+def _values(part: Tensor | NDArray[Any], budget: int) -> str:
+    """Shows at most `budget` innermost lists."""
+    if not isinstance(part, np.ndarray) and not len(part.lod) and part.size <= _READ_AT_ONCE:
+        part = part.numpy()
+    if isinstance(part, np.ndarray) and part.ndim < 2:
+        items = part.astype(np.float32) if part.dtype == BFLOAT16 else part
+        text = np.array2string(items, separator=", ", precision=4, threshold=12, edgeitems=_SHOWN)
         return " ".join(text.split()).replace("[ ", "[").replace(" ]", "]").replace(" ,", ",")
-    count = len(tensor)
-    if count and not budget:
-        return "[...]"
+    count = len(part)
     picks = range(count) if count <= 2 * _SHOWN else [*range(_SHOWN), None, count - 1]
-    share = budget if count == 1 else budget // max(len(picks), 1)
-    return f"[{', '.join('...' if i is None else _values(tensor[i], share) for i in picks)}]"
+    if len(picks) > budget:
+        return "[...]"
+    share = budget // max(len(picks), 1)
+    shown = ("..." if i is None else _values(part[i], share) for i in picks)
+    return f"[{', '.join(shown)}]"

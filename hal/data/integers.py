@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,16 @@ def host_array(data: Any) -> NDArray[Any]:
         return data.numpy()  # type: ignore[attr-defined, no-any-return]
     if hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] not in (1, 3):
         return np.from_dlpack(data, device="cpu")
-    return np.asarray(data)
+    data = list(data) if isinstance(data, Iterator) else data
+    if isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data):
+        raise ValueError("the array has masked values; fill them first, with array.filled(value)")
+    array = np.asarray(data)
+    if isinstance(data, list | tuple) and array.dtype == float and (array >= 2.0**63).any():
+        # NumPy rounds integers to floats if only some of them need uint64, as hashes do.
+        exact = np.asarray(data, object)
+        if all(isinstance(value, Integral) for value in exact.flat):
+            return exact if (array < 0).any() else exact.astype(np.uint64)
+    return array
 
 
 def whole_numbers(data: Any, what: str, error: type[ValueError] = ValueError) -> NDArray[Any]:
@@ -35,14 +46,19 @@ def whole_numbers(data: Any, what: str, error: type[ValueError] = ValueError) ->
     flat = array.reshape(-1)
     if array.dtype.kind in "uf":
         with np.errstate(invalid="ignore"):
-            good = (flat == np.floor(flat)) & (np.abs(flat.astype(np.float64)) < 2.0**63)
+            size = flat if array.dtype.kind == "u" else np.abs(flat.astype(np.float64))
+            good = (flat == np.floor(flat)) & (size < 2**63)
     else:
-        good = np.array([type(v) is int and abs(v) < 2**63 for v in flat.tolist()], bool)
+        good = np.array([_is_int64(value) for value in flat.tolist()], bool)
     if not good.all():
         position = int(good.argmin())
         value = flat[position : position + 1].tolist()[0]
         raise error(f"{what}, position {position}: {value!r} is not a 64-bit integer")
     return array.astype(np.int64)
+
+
+def _is_int64(value: Any) -> bool:
+    return isinstance(value, Integral) and type(value) is not bool and abs(int(value)) < 2**63
 
 
 def vector(data: Any, what: str, error: type[ValueError] = ValueError) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -105,8 +106,7 @@ def sequence_scatter(x: Tensor, ids: Tensor, updates: Tensor) -> Tensor:
     call.other(updates, "updates")
     column = not cell and updates._shape[1:] == (1,)
     call.other(updates, "updates", (flat.size, 1) if column else (flat.size, *cell))
-    if len(updates._lod) and not np.array_equal(updates._lod[-1], ids._lod[-1]):
-        raise LoDError("sequence_scatter: updates must have the sequences of ids, or no LoD")
+    _check_sequences(call, ids, updates, "updates")
     if not flat.size:
         return x.copy()
     # Looking the ids up in 0, 1, 2, ... widens them and checks their range.
@@ -136,6 +136,15 @@ def _flat_ids(call: Call, ids: Tensor, limit: int, ragged: bool = False) -> Tens
     return ids._view((ids.size,))
 
 
+def _check_sequences(call: Call, ids: Tensor, other: Tensor, role: str) -> None:
+    level = ids._lod._levels[-1]
+    for given in other._lod._levels[-1:]:
+        if given is not level and not given.derived(
+            ("equals", level.key), partial(np.array_equal, given.values, level.values)
+        ):
+            raise LoDError(f"{call.name}: {role} must have the sequences of ids, or no LoD")
+
+
 def _bags(
     call: Call, ids: Tensor, mode: str, weights: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -147,6 +156,7 @@ def _bags(
         call.needs(call.x, FLOATS, "with weights, table")
         call.other(weights, "weights")
         call.other(weights, "weights", (flat.size, 1) if weights.ndim == 2 else flat._shape)
+        _check_sequences(call, ids, weights, "weights")
         weights = weights._view(flat._shape)
     return flat, ids._lod._levels[-1].on(call.place), weights
 

@@ -40,8 +40,8 @@ def sequence_pad(
             f"sequence_pad: sequence {level.lengths().argmax()} has {level.longest()} rows, more "
             f"than length {length}; raise length, or pass truncate=True"
         )
-    pad = _pad(call, pad_value)
     out = call.new((x._lod._count, length, *x._shape[1:]), x._lod._without_innermost())
+    pad = _pad(call, pad_value)
     return call.run("pad_rows", x, level.on(call.place), pad, side == "left", out)
 
 
@@ -60,6 +60,8 @@ def _pad(call: Call, value: Any) -> Any:
     array = np.asarray(value)
     if array.size == 1:
         return as_scalar(array.reshape(()), x._dtype, "pad_value")
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"sequence_pad: pad_value must be a number or a row of them, not {value!r}")
     if array.shape != row:
         raise ValueError(f"sequence_pad: pad_value has shape {array.shape}; a row has {row}")
     converted = creation.as_array(array, x._dtype)

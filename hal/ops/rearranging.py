@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from hal.data.creation import tensor
 from hal.data.indices import Indices, offsets_of
 from hal.data.lod import NO_LOD, LoD
 from hal.data.tensor import Tensor
-from hal.errors import LoDError
+from hal.errors import LoDError, OutOfMemoryError
 from hal.ops.call import INTEGERS, Call, LoDLike
 from hal.ops.pooling import sequence_pool
 from hal.runtime.dtypes import BYTE, INT64
@@ -40,6 +40,8 @@ def sequence_expand(x: Tensor, repeats: Any) -> Tensor:
     copies = offsets_of(times)
     if not len(lod):
         return sequence_expand_as(x, LoD._of([Indices(copies)])).with_lod(None)
+    if copies[-1] + times @ lod.lengths().astype(float) >= 2**59:  # too many to count in bytes
+        raise OutOfMemoryError(f"sequence_expand: no memory holds {copies[-1]} such copies")
     level = Indices(offsets_of(np.repeat(lod.lengths(), times)))
     outer = [*lod._levels[:-2], *(Indices(copies[above.values]) for above in lod._levels[-2:-1])]
     starts = Indices(np.repeat(lod[-1][:-1], times))
@@ -129,7 +131,7 @@ def sequence_erase(x: Tensor, tokens: Any) -> Tensor:
     if x.size != rows:
         raise ValueError(f"sequence_erase: x has shape {x._shape}, and needs one token a row")
     limits = np.iinfo(x._dtype)
-    listed = integers.host_array(list(tokens) if isinstance(tokens, set | frozenset) else tokens)
+    listed = integers.host_array(list(tokens) if isinstance(tokens, Set) else tokens)
     if listed.dtype.kind != "u":  # uint64 tokens may be above any int64
         listed = integers.whole_numbers(listed, "sequence_erase: tokens")
     wanted = set(listed.reshape(-1).tolist())

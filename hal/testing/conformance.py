@@ -25,5 +25,5 @@ from hal.testing import suite  # noqa: E402
 __all__ = ["Conformance"]
 
 
-class Conformance(*suite.FEATURES):  # type: ignore[misc]
+class Conformance(*reversed(suite.FEATURES)):  # type: ignore[misc]  # pytest begins at the last
     """Every test of the kit. Name a subclass `Test...`, and set its `place_name`."""

@@ -15,9 +15,9 @@ Row = tuple[int, ...]
 
 
 def tile_rows(row: Row, dtype: Any) -> int:
-    """A power of two of rows that is at least as tall as a likely tile: 32 KiB, or 128 rows."""
+    """A power of two of rows that is at least as tall as a likely tile: 32 KiB, or 256 rows."""
     fitting = (32 << 10) // max(math.prod(row) * as_dtype(dtype).itemsize, 4)
-    return max(128, 1 << max(fitting - 1, 1).bit_length())
+    return max(256, 1 << max(fitting - 1, 1).bit_length())
 
 
 class Samples:
@@ -77,7 +77,7 @@ class Samples:
             "mixed lengths": mixed,
             "ends on tile edges": [0, quarter, 0, quarter, 2 * quarter, 0, 0, 2 * tile, 0],
             "ends next to tile edges": [tile - 1, 1, 1, tile, tile - 2, 2],
-            "a giant sequence": [3, 9 * tile + 5, 0, 2],
+            "a giant sequence": [3, 18 * tile + 5, 0, 2],
             "runs of empty sequences": [*[0] * 1100, 2, *[0] * 4500, tile, 3, *[0] * 300],
             "one row each": [1] * (min(tile, 4096) + 9),
         }

@@ -29,7 +29,7 @@ def special_values(trial: Trial) -> Batch:
             (n, inf, {}),
             (n, -2.0, {}),
         ]
-    plans += [(9 * tile, -inf, {5 * tile: 1.0, 8 * tile: 1.0}), (3, None, {})]
+    plans += [(18 * tile, -inf, {5 * tile: 1.0, 8 * tile: 1.0}), (3, None, {})]
     x = trial.batch([plan[0] for plan in plans], trial.variant.row, trial.variant.dtype)
     for rows, (_, filler, marks) in zip(x.sequences(), plans, strict=True):
         columns = rows[:, ::2] if rows.ndim > 1 else rows  # the others must not notice

@@ -1,0 +1,149 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import hal
+from hal import LoD, LoDError
+
+NESTED = [[0, 2, 3], [0, 2, 3, 5]]
+
+
+def test_levels_lengths_and_elements():
+    lod = LoD(NESTED)
+    assert (len(lod), lod.tolist(), lod[-1].tolist()) == (2, NESTED, NESTED[1])
+    assert (lod.lengths(0).tolist(), lod.lengths().tolist()) == ([2, 1], [2, 1, 2])
+    assert [level.tolist() for level in lod.absolute()] == [[0, 3, 5], NESTED[1]]
+    assert (lod.element(0, 1), lod.element(-1, -1)) == ((2, 3), (3, 5))
+
+
+@pytest.mark.parametrize("level, i", [(2, 0), (-3, 0), (0, 2), (0, -3)])
+def test_element_out_of_range(level, i):
+    with pytest.raises(IndexError, match="out of range"):
+        LoD(NESTED).element(level, i)
+
+
+def test_compared_by_value():
+    lod = LoD(NESTED)
+    same = [LoD.from_lengths([[2, 1], [2, 1, 2]]), pickle.loads(pickle.dumps(lod)), copy.copy(lod)]
+    assert len({lod, *same}) == 1
+    assert lod not in (LoD(NESTED[1:]), LoD([[0, 1, 3], NESTED[1]]), LoD(), None)
+
+
+def test_immutable():
+    source = np.array([0, 2, 4])
+    lod = LoD([source])
+    source[1] = 3
+    assert lod.tolist() == [[0, 2, 4]]
+    for array in (lod[0], lod.lengths(), lod.absolute()[-1]):
+        with pytest.raises(ValueError, match="read-only"):
+            array[1] = 1
+        with pytest.raises(ValueError, match="WRITEABLE"):
+            array.flags.writeable = True
+
+
+@pytest.mark.parametrize(
+    "level",
+    [
+        (0, 2, 4),
+        range(0, 5, 2),
+        iter([0, 2, 4]),
+        [0.0, 2.0, 4.0],
+        np.array([0, 2, 4], ">u8"),
+        np.array([4, 2, 0], "i1")[::-1],
+        np.array([[0], [2], [4]]),
+        np.array([0, np.int32(2), 4], object),
+    ],
+    ids=lambda level: type(level).__name__,
+)
+def test_offsets_as_people_bring_them(level):
+    lod = LoD([level])
+    assert (lod.tolist(), lod[0].dtype) == ([[0, 2, 4]], np.int64)
+
+
+@pytest.mark.parametrize(
+    "lod, words",
+    [
+        ([[0, 3, 2, 4]], "level 0, position 2: offset 2 "),
+        ([[0, 2, 5]], "level 0, position 2: the last offset is 5"),
+        ([[0, 2, 3]], "level 0, position 2: the last offset is 3"),
+        ([[-1, 4]], "level 0, position 0: the first offset is -1"),
+        ([[0, 1.5, 4]], "level 0, position 1: 1.5"),
+        ([[0, 1], [0, np.nan]], "level 1, position 1: nan"),
+        ([[0, 2**63, 4]], f"level 0, position 1: {2**63}"),
+        ([[0, 2**70]], f"level 0, position 1: {2**70}"),
+        ([[0, None, 4]], "level 0, position 1: None"),
+        ([["0", "4"]], "level 0, position 0: '0'"),
+        ([[False, True]], "level 0, position 0: False"),
+        ([np.ma.array([0, 2, 4], mask=[0, 1, 0])], "level 0.*masked"),
+        ([[0, 1], [0, 2, 4]], "level 0, position 1: .* level 1 has 2 sequences"),
+        ([[]], r"level 0 has no offsets.*\[0\]"),
+        ([0, 2, 4], "for each level"),
+        ([[[0, 2], [2, 4]]], "flat list"),
+        ([[0, [2], 4]], "level 0 must be an array of integers"),
+        ([[0, 1]] * 64 + [[0, 4]], "at most 64 levels"),
+    ],
+)
+def test_bad_offsets_are_named(place, lod, words):
+    with pytest.raises(LoDError, match=words):
+        hal.tensor(np.zeros(4), lod, place)
+
+
+@pytest.mark.parametrize("position", [2**17 - 1, 2**17, 2**17 + 1, 2**18])
+def test_a_fall_is_found_between_the_pieces_that_are_checked_apart(position):
+    offsets = np.arange(2**18 + 1)
+    offsets[position] -= 2
+    with pytest.raises(LoDError, match=f"position {position}:"):
+        LoD([offsets])
+
+
+def test_lengths_add_up_in_64_bits():
+    assert LoD.from_lengths([np.array([2**30, 2**30, 1], np.int32)])[0][-1] == 2**31 + 1
+
+
+@pytest.mark.parametrize(
+    "lengths, words",
+    [([[2, -1]], "position 1: -1"), ([[2**62] * 2], "add up"), ([[2], [1]], "level 1 has 1")],
+)
+def test_bad_lengths_are_named(lengths, words):
+    with pytest.raises(LoDError, match=words):
+        LoD.from_lengths(lengths)
+
+
+def test_from_row_ids(place):
+    ids = [1, 1, 3]
+    for given in (ids, np.array(ids, "u8"), hal.tensor(ids, place=place, dtype="int32")):
+        assert LoD.from_row_ids(given, 5).tolist() == [[0, 0, 2, 2, 3, 3]]
+    assert LoD.from_row_ids([], 0).tolist() == [[0]]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_from_another_librarys_device_array(library):
+    module = __import__(library)
+    ids = module.asarray([1, 1, 3], **({"device": "cuda"} if library == "torch" else {}))
+    assert LoD.from_row_ids(ids, 4).tolist() == [[0, 0, 2, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    "ids, count, words",
+    [([0, 2, 1], 3, "position 2: 1 is below"), ([0, 3], 3, "position 1: 3"), ([], -1, "count")],
+)
+def test_bad_row_ids_are_named(ids, count, words):
+    with pytest.raises(LoDError, match=words):
+        LoD.from_row_ids(ids, count)
+
+
+def test_device_offsets_are_cached_and_read_only(place):
+    lod = LoD(NESTED)
+    offsets = lod.device(place)
+    assert offsets is lod.device(str(place), 1)
+    assert (offsets.place, offsets.dtype, offsets.tolist()) == (place, np.int64, NESTED[1])
+    with pytest.raises(ValueError, match="read-only"):
+        offsets.copy_from([0, 0, 0, 5])
+
+
+def test_repr_is_short():
+    assert repr(LoD(NESTED)) == f"LoD({NESTED})"
+    assert repr(LoD([range(1001)])) == "LoD([[0, 1, 2, 3, ..., 998, 999, 1000]])"
