@@ -26,8 +26,12 @@ class Allocation:
 
     def __del__(self) -> None:
         # Runs wherever the garbage collector does, so `give_back` must take no lock.
-        if self._give_back is not None:
-            self._give_back(self._storage)
+        try:
+            give_back = self._give_back
+        except AttributeError:  # Ctrl-C came before __init__
+            return
+        if give_back is not None:
+            give_back(self._storage)
 
     def free(self) -> None:
         """Give the memory back now, leaving an allocation of zero bytes."""

@@ -73,9 +73,9 @@ class Pool:
             if block := self._reuse(size, small, queue, running):
                 return block
             outgrown = [b for b in self._blocks if b.whole and not b.small and b.size < size]
-            own = [block for block in outgrown if block.pending.keys() == {queue}]
-        if own and queue is not None and not queue.held():
-            self._wait(own, running)
+        if outgrown and queue is not None and queue.held():
+            outgrown = []  # freeing may wait for the device, and `ctx.wait` promises no such wait
+        self._wait([block for block in outgrown if block.pending.keys() == {queue}], running)
         with self.lock:
             self._give_back(outgrown)
             if small:

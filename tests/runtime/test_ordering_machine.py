@@ -4,6 +4,7 @@ HAL_TEST_STEPS=100000 HAL_TEST_SEEDS=8 pytest -n 8 tests/runtime/test_ordering_m
 """
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -349,4 +350,6 @@ def test_the_machine_fails_when_waits_are_taken_out(sabotage, monkeypatch):
     sabotage(monkeypatch)
     with pytest.raises((AssertionError, BaseExceptionGroup)) as caught:
         run_machine(on_simulated_devices(), 0, 30_000)
-    assert "out of order" in repr(caught.value) or "failure" in repr(caught.value)
+    assert re.search(
+        "took effect out of order|did not reach a read|unrelated f", repr(caught.value)
+    )

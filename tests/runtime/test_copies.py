@@ -1,0 +1,84 @@
+"""Copies of ordinary arrays, which pass through pinned buffers piece by piece."""
+
+import numpy as np
+import pytest
+import simulated
+
+import hal
+from hal.data import staging
+from hal.runtime import run_ahead, threads
+
+PIECE = staging.SMALLEST_PIECE
+
+
+def round_trip(place, nbytes):
+    source = np.random.default_rng(nbytes).integers(0, 256, nbytes, "u1")
+    there = hal.tensor(source, place=place)
+    assert np.array_equal(there.numpy(), source)
+    assert np.array_equal(there.to("cpu").to(place)[1:].numpy(), source[1:])
+
+
+@pytest.mark.parametrize("nbytes", [PIECE, PIECE + 1, 5 * PIECE - 1])
+def test_every_piece_arrives(place, nbytes):
+    round_trip(place, nbytes)
+
+
+def test_a_buffer_is_not_refilled_before_a_late_device_has_read_it(sim):
+    round_trip(sim, 5 * PIECE - 1)
+
+
+def test_staging_fits_under_a_limit_on_pinned_memory():
+    place = simulated.new_place()
+    place.pinned.allocator.limit = 1 << 20
+    round_trip(place, 3 << 20)
+
+
+def test_pinned_memory_is_pooled(monkeypatch):
+    place = simulated.new_place()
+    round_trip(place, PIECE)
+    monkeypatch.setattr(place.pinned.allocator._pool, "_allocate", None)
+    for _ in range(5):
+        round_trip(place, PIECE)
+
+
+def test_a_large_result_is_the_callers_own(sim):
+    x = hal.full((PIECE,), 1, "u1", sim)
+    first = x.numpy()
+    x.copy_from(np.full(PIECE, 2, "u1"))
+    second = x.numpy()
+    second += 1
+    assert (first.max(), second.min(), x.numpy().max()) == (1, 3, 2)
+
+
+def test_uploads_do_not_run_ahead_of_a_slow_device_without_bound(monkeypatch):
+    monkeypatch.setattr(run_ahead, "_LIMIT", 8 << 20)
+    monkeypatch.setattr(simulated.Event, "driver_query", late_query)
+    place, source = simulated.new_place(), np.ones(2 << 20, "u1")
+    x = hal.empty(source.shape, "u1", place)
+    for _ in range(40):
+        x.copy_from(source)
+    assert place.pinned.allocator.stats().peak_reserved <= 16 << 20
+
+
+def late_query(self, marker):
+    """Only a marker that is asked for again and again is reached."""
+    marker.asked = getattr(marker, "asked", 0) + 1
+    if marker.asked > 200 and marker.time is None:
+        marker.stream.step()
+    return marker.time is not None
+
+
+def test_parallel_for_raises_the_first_error_when_no_call_runs_any_more(monkeypatch):
+    monkeypatch.setenv("HAL_NUM_THREADS", "4")
+    running = set()
+
+    def call(i):
+        running.add(i)
+        np.ones(100_000).sum()
+        running.remove(i)
+        if i >= 20:
+            raise ValueError(i)
+
+    with pytest.raises(ValueError, match=r"^20$"):
+        threads.parallel_for(1000, call)
+    assert not running
