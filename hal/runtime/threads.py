@@ -75,18 +75,19 @@ def parallel_for(count: int, function: Callable[[int], object]) -> None:
         with next(seats):
             run()
 
-    pool.offer(assist, helpers)
     try:
+        pool.offer(assist, helpers)
         run()
-    finally:
-        count = 0  # a helper that starts late finds nothing to do,
-        while busy:
-            try:
-                with busy[-1]:
-                    busy.pop()
-            except KeyboardInterrupt as error:  # the calls still use the caller's memory
-                errors[-1] = error
-        function = int  # and keeps none of that memory alive
+    except BaseException as error:  # Ctrl-C between calls
+        errors[-1] = error
+    # The indices have run out, or there is an error: a helper that starts late does nothing.
+    while busy:
+        try:
+            with busy[-1]:
+                busy.pop()
+        except KeyboardInterrupt as error:  # the calls still use the caller's memory
+            errors[-1] = error
+    function = int  # which a late helper must not keep alive
     if errors:
         raise errors[min(errors)]
 

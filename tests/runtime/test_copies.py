@@ -1,5 +1,10 @@
 """Copies of ordinary arrays, which pass through pinned buffers piece by piece."""
 
+import itertools
+import threading
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import simulated
@@ -66,6 +71,31 @@ def late_query(self, marker):
     if marker.asked > 200 and marker.time is None:
         marker.stream.step()
     return marker.time is not None
+
+
+def test_parallel_for_skips_no_call_however_threads_take_turns(monkeypatch):
+    monkeypatch.setenv("HAL_NUM_THREADS", "2")
+    count = itertools.count
+
+    class Dawdling:
+        """A helper that has drawn an index acts on it only after the caller has run out."""
+
+        def __init__(self):
+            self.indices, self.drawn = count(), threading.Event()
+
+        def __next__(self):
+            if threading.current_thread() is threading.main_thread():
+                self.drawn.wait()
+                return next(self.indices)
+            index = next(self.indices)
+            self.drawn.set()
+            time.sleep(0.05)
+            return index
+
+    monkeypatch.setattr(threads, "itertools", SimpleNamespace(count=Dawdling))
+    called = []
+    threads.parallel_for(3, called.append)
+    assert sorted(called) == [0, 1, 2]
 
 
 def test_parallel_for_raises_the_first_error_when_no_call_runs_any_more(monkeypatch):
