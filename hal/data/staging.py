@@ -1,11 +1,13 @@
 """Copies between a device and pageable memory, at close to the speed of the bus.
 
-Threads move one piece to or from a pinned buffer while the device moves the pieces next to it.
-Both functions run as queued kernels, and are done with the pageable memory when they return.
+Several threads each move a piece at a time through a pinned buffer, while the device moves the
+others' pieces. They stay busy for the whole copy: waking them for each piece costs more than the
+piece. These functions run as queued kernels, and are done with the pageable memory on return.
 """
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,21 +15,64 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hal import settings
 from hal.data import access
 from hal.runtime import table
 from hal.runtime.context import Context
 from hal.runtime.dtypes import BYTE
-from hal.runtime.threads import parallel_copy
+from hal.runtime.threads import spread
 from hal.runtime.timeline import poll_until
 
 if TYPE_CHECKING:
     from hal.data.tensor import Tensor
 
-SMALLEST_PIECE = 4 << 20
-LARGEST_PIECE = 32 << 20
-_BUFFERS = 3
-UNWAITED_BYTES = _BUFFERS * SMALLEST_PIECE
-"""An upload of up to this size does not wait for its queue."""
+SMALLEST_PIECE = 2 << 20
+LARGEST_PIECE = 8 << 20
+_THREADS = 12
+UNWAITED_BYTES = 2 * LARGEST_PIECE
+"""An upload of up to this size has a buffer for each piece, so it does not wait for its queue."""
+
+
+class _Pieces:
+    """One copy's pieces, and its pinned buffers with the markers of their last transfers."""
+
+    def __init__(self, context: Context, kernel: str, nbytes: int, buffers_each: int) -> None:
+        self._context, self._nbytes = context, nbytes
+        self._copy = table.copy_task(kernel, context.place).function
+        self._lock = threading.Lock()  # a plugin gets one call at a time
+        self._threads = min(settings.thread_count(), _THREADS) if nbytes > SMALLEST_PIECE else 1
+        buffers = buffers_each * self._threads
+        self._step = min(max(-(-nbytes // buffers), SMALLEST_PIECE), LARGEST_PIECE, nbytes)
+        if (limit := context.pinned_allocator.limit) is not None:
+            self._step = min(self._step, max(limit // (4 * buffers), 1 << 10))
+        self._count = -(-nbytes // self._step)
+        self._idle: deque[tuple[Tensor, Any]] = deque(
+            (access.scratch(context, (self._step,), BYTE, pinned=True), None)
+            for _ in range(min(buffers, self._count))
+        )
+
+    def each(self, move: Callable[[Tensor, int], Any]) -> None:
+        """`move(buffer, start)` moves one piece, and returns the marker that frees its buffer."""
+
+        def one(i: int) -> None:
+            buffer, marker = self._idle.popleft()
+            if marker is not None:
+                self.wait(marker)
+            start = i * self._step
+            piece = buffer._bytes(0, min(self._step, self._nbytes - start))
+            self._idle.append((buffer, move(piece, start)))
+
+        spread(self._count, one, self._threads)
+
+    def transfer(self, dst: Tensor, src: Tensor) -> Any:
+        with self._lock:
+            self._copy(self._context, dst, src)
+            return self._context._queue.events.driver_record(self._context)
+
+    def wait(self, marker: Any) -> None:
+        events = self._context._queue.events
+        # A thread that spins would keep the GIL from the others.
+        poll_until(lambda: events.driver_query(marker), spin=self._count == 1)
 
 
 def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
@@ -35,59 +80,27 @@ def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
 
 
 def upload(context: Context, dst: Tensor, source: NDArray[np.uint8]) -> None:
-    upload_from(context, dst, lambda piece, at: parallel_copy(piece, source[at : at + len(piece)]))
+    upload_from(context, dst, lambda piece, at: np.copyto(piece, source[at : at + len(piece)]))
 
 
 def upload_from(
     context: Context, dst: Tensor, fill: Callable[[NDArray[np.uint8], int], None]
 ) -> None:
-    """`fill(piece, start)` writes the bytes that go to `dst` from `start` on."""
-    copy = table.copy_task("memcpy_h2d", context.place).function
-    nbytes = dst._nbytes
-    step = _piece_size(context, nbytes)
-    busy: deque[tuple[Tensor, Any]] = deque()
-    for start in range(0, nbytes, step):
-        if len(busy) < _BUFFERS:
-            buffer = access.scratch(context, (min(step, nbytes),), BYTE, pinned=True)
-        else:
-            buffer, marker = busy.popleft()
-            _wait(context, marker)
-        piece = buffer._bytes(0, min(step, nbytes - start))
-        fill(access.host_view(piece), start)
-        copy(context, dst._bytes(start, piece._nbytes), piece)
-        if start + step < nbytes:
-            busy.append((buffer, context._queue.events.driver_record(context)))
+    """`fill(piece, start)` writes the bytes that go to `dst` from `start` on, on any thread."""
+    pieces = _Pieces(context, "memcpy_h2d", dst._nbytes, buffers_each=2)
+
+    def move(buffer: Tensor, start: int) -> Any:
+        fill(access.host_view(buffer), start)
+        return pieces.transfer(dst._bytes(start, buffer._nbytes), buffer)
+
+    pieces.each(move)
 
 
 def download(context: Context, target: NDArray[np.uint8], src: Tensor) -> None:
-    copy = table.copy_task("memcpy_d2h", context.place).function
-    step = _piece_size(context, len(target))
-    busy: deque[tuple[Tensor, Any, NDArray[np.uint8]]] = deque()
+    pieces = _Pieces(context, "memcpy_d2h", len(target), buffers_each=1)
 
-    def finish_oldest() -> Tensor:
-        buffer, marker, part = busy.popleft()
-        _wait(context, marker)
-        parallel_copy(part, access.host_view(buffer)[: len(part)])
-        return buffer
+    def move(buffer: Tensor, start: int) -> None:
+        pieces.wait(pieces.transfer(buffer, src._bytes(start, buffer._nbytes)))
+        target[start : start + buffer._nbytes] = access.host_view(buffer)
 
-    for start in range(0, len(target), step):
-        part = target[start : start + step]
-        if len(busy) < _BUFFERS:
-            buffer = access.scratch(context, (min(step, len(target)),), BYTE, pinned=True)
-        else:
-            buffer = finish_oldest()
-        copy(context, buffer._bytes(0, len(part)), src._bytes(start, len(part)))
-        busy.append((buffer, context._queue.events.driver_record(context), part))
-    while busy:
-        finish_oldest()
-
-
-def _piece_size(context: Context, nbytes: int) -> int:
-    """Many pieces hide the first and the last, which overlap nothing; large ones cost less."""
-    size = min(max(1 << (nbytes // 32).bit_length(), SMALLEST_PIECE), LARGEST_PIECE)
-    limit = context.pinned_allocator.limit
-    return size if limit is None else min(size, max(limit // 16, 1 << 10))
-
-
-def _wait(context: Context, marker: Any) -> None:
-    poll_until(lambda: context._queue.events.driver_query(marker))
+    pieces.each(move)

@@ -54,8 +54,13 @@ def parallel_for(count: int, function: Callable[[int], object]) -> None:
     The caller takes part. `function` should release the GIL. When this returns or raises, no
     call is still running; of several errors, that of the lowest i is raised.
     """
-    helpers = min(count, settings.thread_count()) - 1 if count > 1 else 0
-    if not helpers:
+    spread(count, function, settings.thread_count() if count > 1 else 1)
+
+
+def spread(count: int, function: Callable[[int], object], threads: int) -> None:
+    """`parallel_for` on at most `threads` threads."""
+    helpers = min(count, threads) - 1
+    if helpers < 1:
         for i in range(count):
             function(i)
         return
