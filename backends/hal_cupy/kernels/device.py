@@ -109,7 +109,9 @@ class GpuDevice(Device):
         scalars = np.array([1, 0], np.float32 if halves else a.dtype)
         one = scalars.ctypes.data
         zero = one + scalars.itemsize
-        with self.guard as runtime:
+        runtime = driver.cupy().cuda.runtime
+        # Each of CuPy's BLAS calls binds the handle to CuPy's current stream.
+        with context.driver_activate():
             # BLAS is column-major, so compute the transpose: b' times a'.
             handle = context.handles.matmul_blas
             head = (handle, int(transpose_b), int(transpose_a), columns, rows, a.size // rows, one)
