@@ -47,7 +47,8 @@ def find_devices() -> list[Any]:
         raise BackendUnavailableError(
             "its drivers have no device", missing="device", remedy=_GET_A_DRIVER
         )
-    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
+    # Two .icd files may name one driver.
+    return sorted(dict.fromkeys(devices), key=lambda device: not device.type & cl.device_type.GPU)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from hal_tiles import Device, Launch
 
 # Their native_exp is the hardware's, good to two units in the last place. Others promise nothing.
 _NVIDIA, _AMD = 0x10DE, 0x1002
+_UNKNOWN = object()
 _pack = struct.Struct("q").pack
 
 
@@ -56,23 +57,24 @@ class OpenClDevice(Device):
     def build(self, source: str, name: str, group_size: int) -> Launch:
         cl, kernel = driver.binding(), self.compile(source, name, ["-w"])
         lock = threading.Lock()  # a kernel's arguments are shared by all threads
-        last: list[Any] = [None] * kernel.num_args
+        last: list[Any] = [_UNKNOWN] * kernel.num_args  # setting an argument is slow
 
         def launch(
             context: Any, groups: int, tensors: Sequence[Tensor | None], integers: Sequence[int]
         ) -> None:
-            buffers = [None if tensor is None else device_view(tensor) for tensor in tensors]
-            offsets = [0 if tensor is None else tensor.byte_offset for tensor in tensors]
-            numbers = [(2 * i + 1, offset) for i, offset in enumerate(offsets)]
-            numbers += enumerate(integers, 2 * len(tensors))
+            values: list[Any] = []
+            for tensor in tensors:
+                values += (None, 0) if tensor is None else (device_view(tensor), tensor.byte_offset)
+            values += integers
             try:
                 with lock:
-                    for i, buffer in enumerate(buffers):
-                        kernel.set_arg(2 * i, buffer)
-                    for i, number in numbers:
-                        if last[i] != number:
-                            kernel.set_arg(i, _pack(number))
-                            last[i] = number
+                    for i, value in enumerate(values):
+                        if value is not None and type(value) is not int:
+                            last[i] = _UNKNOWN  # to remember a buffer would keep it alive
+                            kernel.set_arg(i, value)
+                        elif last[i] != value:
+                            kernel.set_arg(i, None if value is None else _pack(value))
+                            last[i] = value
                     cl.enqueue_nd_range_kernel(
                         context.queue, kernel, (groups * group_size,), (group_size,)
                     )
