@@ -104,12 +104,13 @@ class Embedding(Base):
     ) -> None:
         table, rows = trial.rows(2), trial.batch([3, 2 * trial.tile], (16,), "float32")
         limit = 16 if operator == "sequence_scatter" else 2
-        rest = {
+        further: dict[str, list[object]] = {
             "gather": [],
             "embedding_pool": ["sum"],
             "gather_grad": [rows],
             "sequence_scatter": [Batch(rows.values[:, 0])],
-        }[operator]
+        }
+        rest = further[operator]
         # 2**32 is 0 to a kernel that cuts ids to 32 bits, and 2**58 rows are 0 bytes modulo 2**64.
         for position, bad in ((0, limit), (-1, -1), (trial.tile, 2**32), (5, 2**58), (1, -(2**63))):
             ids = trial.ids(rows, limit)

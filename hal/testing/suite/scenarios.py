@@ -93,7 +93,7 @@ class Scenarios(Base):
         for allocator in (context.host_zero_allocator, new_context().host_zero_allocator):
             context.host_zero_allocator = allocator
             made = hal.empty((0,), "float32", "cpu", context)
-            assert (made.dtype, made.size, str(made.place)) == (np.float32, 0, "cpu")
+            assert (made.dtype.name, made.size, str(made.place)) == ("float32", 0, "cpu")
 
     def test_pool_returns_the_same_context(self, place: hal.Place) -> None:
         assert place.context is hal.Place(str(place)).context is hal.current_context(place)
@@ -155,5 +155,5 @@ class Scenarios(Base):
         there = hal.tensor(values, place="cpu", layout="NCHW").to(place)
         back = there.to(host)
         assert (there.place, back.place) == (place, host)
-        assert (back.shape, back.dtype, back.layout) == (values.shape, np.float32, "NCHW")
+        assert (back.shape, back.dtype, back.layout) == (values.shape, values.dtype, "NCHW")
         np.testing.assert_array_equal(np.asarray(back), values)
