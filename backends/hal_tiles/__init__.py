@@ -7,7 +7,8 @@ the plugin's. A plugin supplies a `Device` as `context.device`, and calls `regis
 from __future__ import annotations
 
 from hal.plugin import implement
-from hal_tiles import arithmetic, grouping, moves, reductions
+from hal.plugin import register as register_kernel
+from hal_tiles import arithmetic, grouping, moves, reductions, weighted
 from hal_tiles.device import Device, Launch
 
 __all__ = ["Device", "Launch", "register"]
@@ -34,3 +35,5 @@ _KERNELS = (
 def register(backend: str) -> None:
     for kernel in _KERNELS:
         implement(kernel.__name__, kernel, backend=backend)
+    fused = register_kernel("weighted_sum_grad", backend, writes=(4, 5), queued=True)
+    fused(weighted.weighted_sum_grad)

@@ -19,6 +19,14 @@ _UNKNOWN = object()
 _pack = struct.Struct("q").pack
 
 
+def set_value(kernel: Any, position: int, value: Any) -> None:
+    """Set an argument to a buffer, None, or a scalar's bytes."""
+    if type(value) is bytes:
+        kernel._set_arg_buf(position, value)  # set_arg gets here after 20 µs of failed casts
+    else:
+        kernel.set_arg(position, value)
+
+
 class OpenClDevice(Device):
     def __init__(self, cl_device: Any, gpu: bool) -> None:
         cl = driver.binding()
@@ -57,7 +65,7 @@ class OpenClDevice(Device):
     def build(self, source: str, name: str, group_size: int) -> Launch:
         cl, kernel = driver.binding(), self.compile(source, name, ["-w"])
         lock = threading.Lock()  # a kernel's arguments are shared by all threads
-        last: list[Any] = [_UNKNOWN] * kernel.num_args  # setting an argument is slow
+        last: list[Any] = [_UNKNOWN] * kernel.num_args
 
         def launch(
             context: Any, groups: int, tensors: Sequence[Tensor | None], integers: Sequence[int]
@@ -73,8 +81,8 @@ class OpenClDevice(Device):
                             last[i] = _UNKNOWN  # to remember a buffer would keep it alive
                             kernel.set_arg(i, value)
                         elif last[i] != value:
-                            kernel.set_arg(i, None if value is None else _pack(value))
                             last[i] = value
+                            set_value(kernel, i, None if value is None else _pack(value))
                     cl.enqueue_nd_range_kernel(
                         context.queue, kernel, (groups * group_size,), (group_size,)
                     )

@@ -6,19 +6,21 @@
 
 #define ALONE 32
 #define LANES (WG / JOIN_COLUMNS)
-#define JOIN_BATCH (sizeof(States) > 16 ? 4 : 8)
+#define JOIN_BATCH (sizeof(States) > 16 ? 4 : sizeof(States) > 8 ? 8 : 16)
 
 INLINE States join_heads(GLOBAL const States* partial, i64 width, i64 column, i64 tile, i64 last,
                          int step) {
     States states = no_states();
-    for (; tile + (i64)(JOIN_BATCH - 1) * step <= last; tile += JOIN_BATCH * step) {
+    if (tile == last) return PARTIAL(tile, HEAD, column);
+    for (; tile <= last; tile += JOIN_BATCH * step) {
         States batch[JOIN_BATCH];
         UNROLL for (int k = 0; k < JOIN_BATCH; k++) {
-            batch[k] = PARTIAL(tile + k * step, HEAD, column);
+            batch[k] = PARTIAL(MIN(tile + k * step, last), HEAD, column);
         }
-        UNROLL for (int k = 0; k < JOIN_BATCH; k++) states = merge_states(states, batch[k]);
+        UNROLL for (int k = 0; k < JOIN_BATCH; k++) {
+            if (tile + k * step <= last) states = merge_states(states, batch[k]);
+        }
     }
-    for (; tile <= last; tile += step) states = merge_states(states, PARTIAL(tile, HEAD, column));
     return states;
 }
 
