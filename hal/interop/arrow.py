@@ -143,7 +143,7 @@ class _Nesting:
             raise TypeError(
                 f"a tensor holds numbers or bools, and {whole} holds {kind}; cast the column"
             )
-        return cls(depth, tuple(row), as_dtype(kind.to_pandas_dtype()))
+        return cls(depth, tuple(row), as_dtype(pa.array([], kind).to_numpy(False).dtype))
 
 
 def _storage_type(kind: Any) -> Any:
