@@ -135,6 +135,7 @@ def test_bad_arguments_are_refused_before_anything_is_queued(place):
     if not place.is_host:
         cases += [
             (TypeError, r"np\.int64\(n\)", (3, x, x, two, 3), None),
+            (TypeError, "argument 3|parameter", (3, x, x, two, np.int32(3)), None),
             (ValueError, "is on cpu", (3, count(3, "cpu"), x, two, n), None),
         ]
     for error, message, arguments, writes in cases:

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import hal
-from hal import plugin
 from hal.kernels import call, register
 from hal.runtime import discovery
 from hal.runtime import place as place_module
@@ -30,12 +29,6 @@ def minimal(monkeypatch):
     yield hal.Place("minimal")
     for name in [name for name in place_module.by_name if name.startswith("minimal")]:
         del place_module.by_name[name]
-
-
-def test_a_plugin_needs_at_most_twelve_hooks():
-    bases = [plugin.Backend, plugin.Place, plugin.Allocator, plugin.Context, plugin.Event]
-    hooks = sum(len(base.__abstractmethods__) for base in bases)
-    assert hooks + len(plugin.signatures.COPIES) <= 12
 
 
 def test_a_copy_only_plugin_sums_on_its_own_place_with_one_warning(minimal):

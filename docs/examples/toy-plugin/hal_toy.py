@@ -38,15 +38,13 @@ class ToyAllocator(plugin.Allocator):
 
 class ToyContext(plugin.Context):
     def driver_open(self, stream):
-        self.commands, self.failures = queue.SimpleQueue(), []
         if stream is not None:
             raise TypeError("the toy has no streams to borrow")
+        self.commands, self.failures = queue.SimpleQueue(), []
         threading.Thread(target=serve, args=(self.commands, self.failures), daemon=True).start()
 
     def driver_close(self):
         self.commands.put(None)
-
-    __del__ = driver_close  # for a context that is dropped unclosed
 
 
 class ToyEvent(plugin.Event):

@@ -1,0 +1,124 @@
+"""Print, as JSON, every kernel source that the operators build for CUDA and ROCm in a wide sweep.
+
+The operators run on a backend whose device only notes what it is asked to build.
+"""
+
+import itertools
+import json
+from importlib.metadata import EntryPoint
+
+import numpy as np
+
+import hal
+import hal_tiles
+from hal import ops, plugin
+from hal.runtime import discovery, dtypes
+from hal_cpu.allocator import CpuAllocator
+from hal_cpu.event import CpuEvent
+from hal_cupy.kernels.device import GpuDevice
+
+built = []
+
+
+class NotingDevice(GpuDevice):
+    library_sort = hal_tiles.Device.library_sort
+    library_matmul = hal_tiles.Device.library_matmul
+
+    def build(self, source, name, group_size):
+        built.append({"name": name, "source": source})
+        return lambda *launch: None
+
+    def download(self, context, dst, src):
+        zero(context, dst, src)
+
+
+def zero(context, dst, src):
+    plugin.host_view(dst)[...] = 0
+
+
+class NotingPlace(plugin.Place):
+    def driver_open(self):
+        limits = {"maxThreadsPerBlock": 1024, "sharedMemPerBlock": 64 << 10, "warpSize": 64}
+        self.device = NotingDevice(None, None, {**limits, "multiProcessorCount": 100})
+        return hal.Place("cpu").info
+
+
+class NotingContext(plugin.Context):
+    def driver_open(self, stream):
+        self.device = self.place.device
+
+
+class NotingBackend(plugin.Backend):
+    api_version = (1, 0)
+    place_class, context_class = NotingPlace, NotingContext
+    event_class, allocator_class = CpuEvent, CpuAllocator
+
+    def device_count(self):
+        return 1
+
+    def register_kernels(self):
+        for name in ("memcpy_h2d", "memcpy_d2d"):
+            plugin.implement(name, lambda *args: None, backend=self.name)
+        plugin.implement("memcpy_d2h", zero, backend=self.name)
+        hal_tiles.register(self.name)
+
+
+LOD = hal.LoD([[0, 3, 3, 20_000]])
+
+
+def new(shape, dtype):
+    tensor = hal.empty(shape, dtype, "noting")
+    return tensor.with_lod(LOD) if shape[0] == 20_000 else tensor
+
+
+def compute(dtype, width):
+    x, pooled, ids = new((20_000, width), dtype), new((3, width), dtype), new((20_000,), "int64")
+    for mode in ("sum", "max", "min"):
+        ops.sequence_pool(x, mode)
+    ops.sequence_pool(x, "max", return_index=True)
+    ops.embedding_pool(pooled, ids, "sum")
+    if dtype.kind != "b":
+        for y in (1, x, new((20_000,), dtype)):
+            ops.add(x, y)
+            ops.multiply(x, y)
+    if dtype in dtypes.FLOATS:
+        for mode in ("sum", "mean", "sqrt", "max", "first", "last", "logsumexp"):
+            ops.sequence_pool(x, mode)
+            ops.sequence_pool_grad(x, pooled, mode)
+        for log in (False, True):
+            ops.sequence_softmax_grad(ops.sequence_softmax(x, log), x, log)
+        for mode, weights in itertools.product(("mean", "max"), (None, new((20_000,), dtype))):
+            ops.embedding_pool(pooled, ids, mode, weights)
+            ops.embedding_pool_grad(pooled, ids, pooled, mode, weights)
+        weights, sequences = new((20_000,), dtype), ids
+        hal.kernels.call("weighted_sum_grad", x, weights, pooled, sequences, weights, x)
+        ops.matmul(pooled, pooled, transpose_b=True)
+
+
+def move(width):
+    x = new((20_000, width), "uint8")
+    hal.full((width,), 1, "uint8", "noting")
+    ops.sequence_reverse(x)
+    ops.sequence_expand(x, [1, 0, 1])
+    ops.sequence_expand_as(new((3, width), "uint8"), LOD)
+    ops.sequence_enumerate(x, 2)
+    for side, pad in itertools.product(("left", "right"), (0, np.zeros(width, "uint8"))):
+        ops.sequence_pad(x, 2, pad, side, truncate=True)
+
+
+def look_up(dtype):
+    ids, table = new((20_000,), dtype), new((300, 4), "float32")
+    ops.gather_grad(table, ids, ops.gather(table, ids))
+    ops.embedding_pool(table, ids, "sum")
+    hal.kernels.call("find_tokens", ids, new((2,), dtype), new((20_000,), "uint8"))
+
+
+entry_point = EntryPoint("noting", "__main__:NotingBackend", discovery.GROUP)
+discovery.plugins().append(discovery.Plugin(entry_point))
+for dtype, width in itertools.product(dtypes.REAL, (1, 6, 16, 300)):
+    compute(dtype, width)
+for width in (1, 2, 4, 8, 16, 48):
+    move(width)
+for dtype in dtypes.INTEGERS:
+    look_up(dtype)
+print(json.dumps(built))
