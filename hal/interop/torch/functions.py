@@ -1,0 +1,196 @@
+"""Each operator's forward and backward pass. They save only what the gradient needs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from hal import ops
+from hal.data.lod import LoD
+from hal.data.tensor import Tensor
+from hal.interop.torch.streams import Stream, watch_ids
+from hal.ops.call import Call
+from hal.ops.pooling import spread
+from hal.runtime import table
+from hal.runtime.dtypes import INT64
+
+if TYPE_CHECKING:  # the type check must not depend on whether PyTorch is installed
+
+    class Function:
+        apply: Any
+
+    def once_differentiable(backward: Any) -> Any: ...
+else:
+    from torch.autograd.function import Function, once_differentiable
+
+
+class _Operator(Function):
+    """Subclasses give `forward`, and `gradients` for its leading arguments."""
+
+    gradients: Any
+
+    def __init_subclass__(cls) -> None:
+        def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+            found = cls.gradients(ctx, Stream.of(grad), grad)
+            return (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
+
+        cls.backward = staticmethod(once_differentiable(backward))  # type: ignore[attr-defined]
+
+
+class SequencePool(_Operator):
+    @staticmethod
+    def forward(ctx: Any, x: Any, lod: LoD, mode: str, pad_value: Any) -> Any:
+        stream, ctx.lod, ctx.mode = Stream.of(x), lod, mode
+        rows = stream.lend(x, lod)
+        if mode in ("max", "min") and ctx.needs_input_grad[0]:
+            out, index = stream.run(ops.sequence_pool, rows, mode, pad_value, True)
+            ctx.save_for_backward(stream.give(index))
+            return stream.give(out)
+        if mode == "logsumexp":
+            ctx.save_for_backward(x)
+        return stream.call(ops.sequence_pool, rows, mode, pad_value)
+
+    @staticmethod
+    def gradients(ctx: Any, stream: Stream, grad: Any) -> list[Any]:
+        lod, mode, grad = ctx.lod, ctx.mode, stream.lend(grad)
+        if mode == "logsumexp":
+            x = stream.lend(ctx.saved_tensors[0], lod)
+            return [stream.call(ops.sequence_pool_grad, x, grad, mode)]
+        if mode in ("max", "min"):
+            return [stream.call(_spread, grad, lod, "index", stream.lend(ctx.saved_tensors[0]))]
+        return [stream.call(_spread, grad, lod, mode, None)]
+
+
+def _spread(grad: Tensor, lod: LoD, mode: str, index: Tensor | None) -> Tensor:
+    """`sequence_pool_grad` without `x`, which need not outlive the forward pass."""
+    call = Call("sequence_pool_grad", grad)
+    out = call.new((lod._rows, *grad._shape[1:]))
+    return spread(call, grad, lod.device(call.place), mode, index, out)
+
+
+class WeightedSum(_Operator):
+    @staticmethod
+    def forward(ctx: Any, x: Any, weights: Any, lod: LoD) -> Any:
+        stream, ctx.lod = Stream.of(x), lod
+        rows, factors = stream.lend(x, lod), stream.lend(weights, role="weights")
+        Call("sequence_pool", rows).innermost(lod)
+        ctx.save_for_backward(x, weights)
+        every_row = stream.lend(torch.arange(lod._rows, device=stream.device), lod)
+        return stream.call(ops.embedding_pool, rows, every_row, "sum", factors)
+
+    @staticmethod
+    def gradients(ctx: Any, stream: Stream, grad: Any) -> list[Any]:
+        x, weights = ctx.saved_tensors
+        if x.numel() and table.find("weighted_sum_grad", stream.place.backend, None, None):
+            numbers = torch.arange(len(grad), device=stream.device)
+            lent = map(stream.lend, (x, weights, grad, numbers))
+            return [*map(stream.give, stream.run(_weighted_sum_grad, ctx.lod, *lent))]
+        d_x = stream.call(ops.sequence_expand_as, stream.lend(grad), ctx.lod)
+        flat = (len(x), x.shape[1:].numel())
+        d_weights = torch.linalg.vecdot(d_x.view(flat), x.reshape(flat)).view(weights.shape)
+        d_x.view(flat).mul_(weights.reshape(-1, 1))
+        return [d_x, d_weights]
+
+
+def _weighted_sum_grad(
+    lod: LoD, x: Tensor, weights: Tensor, grad: Tensor, numbers: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Both gradients in one pass over the rows, on a backend that has the kernel."""
+    call = Call("weighted_sum_grad", x)
+    sequences = call.new((lod._rows,), dtype=INT64)
+    call.run("copy_rows", numbers, lod.device(call.place), None, 0, sequences)
+    d_weights, d_x = call.new(weights._shape), call.new(x._shape)
+    return call.run("weighted_sum_grad", x, weights, grad, sequences, d_weights, d_x), d_weights
+
+
+class SequenceSoftmax(_Operator):
+    @staticmethod
+    def forward(ctx: Any, x: Any, lod: LoD, log: bool) -> Any:
+        stream, ctx.lod, ctx.log = Stream.of(x), lod, log
+        out = stream.call(ops.sequence_softmax, stream.lend(x, lod), log)
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def gradients(ctx: Any, stream: Stream, grad: Any) -> list[Any]:
+        out = stream.lend(ctx.saved_tensors[0], ctx.lod)
+        return [stream.call(ops.sequence_softmax_grad, out, stream.lend(grad), ctx.log)]
+
+
+class SequenceExpandAs(_Operator):
+    @staticmethod
+    def forward(ctx: Any, x: Any, lod: LoD) -> Any:
+        stream, ctx.lod = Stream.of(x), lod
+        return stream.call(ops.sequence_expand_as, stream.lend(x), lod)
+
+    @staticmethod
+    def gradients(ctx: Any, stream: Stream, grad: Any) -> list[Any]:
+        return [stream.call(ops.sequence_pool, stream.lend(grad, ctx.lod), "sum")]
+
+
+class SequencePad(_Operator):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Any, lod: LoD, length: int | None, pad_value: Any, side: str, truncate: bool
+    ) -> Any:
+        stream, ctx.lod, ctx.side = Stream.of(x), lod, side
+        if isinstance(pad_value, torch.Tensor):
+            pad_value = stream.lend(pad_value.to(x), role="pad_value")
+        return stream.call(ops.sequence_pad, stream.lend(x, lod), length, pad_value, side, truncate)
+
+    @staticmethod
+    def gradients(ctx: Any, stream: Stream, grad: Any) -> list[Any]:
+        lod, side, length = ctx.lod, ctx.side, grad.shape[1]
+        if lod._levels[-1].longest() <= length:
+            return [stream.call(ops.sequence_unpad, stream.lend(grad), lod, side)]
+        # The rows that were cut off get zeros.
+        kept = LoD.from_lengths([np.minimum(lod.lengths(), length)])
+        cut = LoD([lod[-1] - kept[-1]])
+        parts = [
+            stream.run(ops.sequence_unpad, stream.lend(grad), kept, side),
+            stream.lend(grad.new_zeros((cut._rows, *grad.shape[2:])), cut),
+        ]
+        return [stream.call(ops.sequence_concat, parts if side == "right" else parts[::-1])]
+
+
+class SequenceUnpad(_Operator):
+    @staticmethod
+    def forward(ctx: Any, x: Any, lod: LoD, side: str) -> Any:
+        stream = Stream.of(x)
+        out = stream.call(ops.sequence_unpad, stream.lend(x), lod, side)
+        ctx.lod, ctx.side, ctx.length = lod, side, x.shape[1]
+        return out
+
+    @staticmethod
+    def gradients(ctx: Any, stream: Stream, grad: Any) -> list[Any]:
+        return [stream.call(ops.sequence_pad, stream.lend(grad, ctx.lod), ctx.length, 0, ctx.side)]
+
+
+class EmbeddingPool(_Operator):
+    @staticmethod
+    def forward(
+        ctx: Any, table: Any, weights: Any, ids: Any, lod: LoD, mode: str, defer: bool
+    ) -> Any:
+        stream, ctx.lod, ctx.mode = Stream.of(table, "table"), lod, mode
+        rows, bags, factors = _bags(stream, lod, table, ids, weights)
+        ctx.save_for_backward(table, ids, weights)
+        out = stream.run(ops.embedding_pool, rows, bags, mode, factors)
+        watch_ids(out, defer)
+        return stream.give(out)
+
+    @staticmethod
+    def gradients(ctx: Any, stream: Stream, grad: Any) -> list[Any]:
+        rows, bags, factors = _bags(stream, ctx.lod, *ctx.saved_tensors)
+        found = stream.run(
+            ops.embedding_pool_grad, rows, bags, stream.lend(grad), ctx.mode, factors
+        )
+        return [None if each is None else stream.give(each) for each in found]
+
+
+def _bags(
+    stream: Stream, lod: LoD, table: Any, ids: Any, weights: Any
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    factors = None if weights is None else stream.lend(weights, role="weights")
+    return stream.lend(table, role="table"), stream.lend(ids, lod, "ids"), factors

@@ -1,0 +1,94 @@
+"""pyopencl arrays in and out."""
+
+import weakref
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
+import pytest
+
+import hal
+
+
+@pytest.fixture
+def opencl():
+    return hal.Place("opencl")
+
+
+@pytest.fixture
+def queue(opencl):
+    """The user's own queue, beside hal's."""
+    return cl.CommandQueue(opencl.context.handle("stream").context)
+
+
+def test_an_array_is_shared_both_ways_from_its_offset(opencl, queue):
+    array = cl_array.to_device(queue, np.arange(8, dtype=np.float32))
+    tensor = hal.from_dlpack(array[3:7], lod=[[0, 1, 4]])
+    assert tensor.place is opencl
+    assert hal.ops.sequence_pool(tensor, "sum").tolist() == [3, 15]
+    tensor[1].copy_from([0, 0, 0])
+    native = tensor.native()
+    assert native.base_data.int_ptr == array.base_data.int_ptr
+    assert native.get().tolist() == [3, 0, 0, 0]
+    assert array.get().tolist() == [0, 1, 2, 3, 0, 0, 0, 7]
+
+
+def test_a_native_array_comes_back_and_outlives_its_tensor(opencl):
+    native = hal.tensor([1, 2, 3], place=opencl).native()[1:]
+    hal.full(3, 9, "int64", opencl).numpy()
+    assert hal.from_dlpack(native).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("attached", [True, False])
+def test_every_context_follows_the_arrays_pending_write(opencl, queue, attached):
+    array = cl_array.to_device(queue, np.zeros(1000, np.int32))
+    sevens = cl_array.to_device(queue, np.full(1000, 7, np.int32))
+    held = cl.UserEvent(queue.context)
+    try:
+        write = cl.enqueue_copy(queue, array.data, sevens.data, wait_for=[held])
+        if not attached:  # then only its events tell
+            array.add_event(write)
+            array = array.with_queue(None)
+        owner = weakref.ref(array)
+        with hal.Context(opencl):
+            tensor = hal.from_dlpack(array)
+        with hal.Context(opencl) as other:
+            copy = tensor.copy()
+        del array, tensor
+        with pytest.raises(TimeoutError):
+            other.record().synchronize(timeout=0.1)
+        assert owner() is not None
+    finally:
+        held.set_status(cl.command_execution_status.COMPLETE)
+    assert set(copy.tolist()) == {7}
+    other.synchronize()
+    assert owner() is None
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda a: a.T, lambda a: a[1:, ::2], lambda a: a[::-1, :, 1:3]],
+    ids=["T", "gap", "back"],
+)
+def test_a_strided_array_is_refused_or_copied_on_the_device(queue, view):
+    values = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
+    array = view(cl_array.to_device(queue, values))
+    with pytest.raises(BufferError, match=r"strided.*copy=True"):
+        hal.from_dlpack(array)
+    assert hal.from_dlpack(array, copy=True).tolist() == view(values).tolist()
+
+
+def test_an_empty_array_keeps_its_shape(queue):
+    assert hal.from_dlpack(cl_array.empty(queue, (0, 3), np.int8)).shape == (0, 3)
+
+
+def test_an_array_of_another_context_is_refused_with_the_remedy(queue):
+    stranger = cl.CommandQueue(cl.Context([queue.device]))
+    with pytest.raises(BufferError, match=r"another OpenCL context.*handle\('stream'\)"):
+        hal.from_dlpack(cl_array.to_device(stranger, np.ones(2, np.float32)))
+
+
+def test_dlpack_refuses_opencl_memory_and_names_native(opencl):
+    with pytest.raises(BufferError, match=r"t\.native\(\)") as caught:
+        np.from_dlpack(hal.tensor([1], place=opencl))
+    assert isinstance(caught.value, hal.UnsupportedError)
