@@ -7,6 +7,7 @@ import contextlib
 import os
 import threading
 import time
+import warnings
 from typing import Any
 
 from hal.errors import DeviceError
@@ -31,9 +32,11 @@ def _drain() -> None:
     for line in queues:
         for gate in line.gates.copy():
             gate.open(DeviceError("the program ended before a HostEvent was signalled"))
-    for line in queues:
-        with contextlib.suppress(DeviceError):
-            line.wait(line.barrier())
+    # A kernel's first call imports libraries, and some of them warn that it is too late for that.
+    with warnings.catch_warnings(action="ignore"):
+        for line in queues:
+            with contextlib.suppress(DeviceError):
+                line.wait(line.barrier())
     # A helper may still be letting go of the driver's objects.
     with contextlib.suppress(TimeoutError):
         clock.sleep_until(lambda: not any(q.has_helper for q in queues), time.monotonic() + 1)

@@ -1,6 +1,6 @@
 """Random programs over several contexts and backends, against NumPy run in order.
 
-HAL_TEST_STEPS=100000 HAL_TEST_SEEDS=8 pytest -n 8 tests/runtime/test_ordering_machine.py -k real
+HAL_TEST_STEPS=100000 HAL_TEST_SEEDS=8 pytest -n 8 tests/runtime -k real_places
 """
 
 import os

@@ -214,7 +214,7 @@ def test_the_current_device_and_stream_of_pytorch_and_cupy_stay_as_found():
                     call()
                     print(current() == found)
     """
-    assert run_program(program) == ["True"] * 9
+    assert run_program(program, PYTHONWARNINGS="ignore") == ["True"] * 9
 
 
 @pytest.mark.cuda
