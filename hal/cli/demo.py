@@ -88,7 +88,8 @@ def _embed(
     output.note(f"{place}: compiling")
     start = time.perf_counter()
     placed = model.Model(weights, place)
-    placed.embed(batches[0])
+    for batch in (*batches[:-1][:3], batches[-1]):  # another size may need another kernel
+        placed.embed(batch)
     warm, parts = time.perf_counter(), []
     with output.Progress(f"{place}: batch", len(batches)) as progress:
         for batch in batches:
