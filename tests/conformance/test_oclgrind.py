@@ -18,12 +18,17 @@ x.numpy()
 """
 
 
-def findings(tmp_path, *arguments):
+# Oclgrind cannot run an intrinsic that forced inlining leaves behind.
+OPTIONS = ["--data-races", "--build-options", "-Dalways_inline=noinline"]
+
+
+def findings(tmp_path, *arguments, group_limit=1024):
     """Oclgrind's log of a Python run. Its exit status says nothing of what it found."""
     log = tmp_path / "oclgrind.log"
     settings = {"HAL_ALLOCATOR": "direct", "HAL_FALLBACK": "error", "HAL_TEST_PLACES": "opencl:0"}
+    oclgrind = ["oclgrind", *OPTIONS, "--max-wgsize", str(group_limit), "--log", log]
     run = subprocess.run(
-        ["oclgrind", "--data-races", "--log", log, sys.executable, *arguments],
+        [*oclgrind, sys.executable, *arguments],
         env=os.environ | settings,
         capture_output=True,
         text=True,
@@ -33,9 +38,10 @@ def findings(tmp_path, *arguments):
     return log.read_text()
 
 
-def test_kernels_have_no_race_and_stay_in_bounds(tmp_path):
-    smoke = Path(__file__).with_name("test_smoke.py")
-    assert findings(tmp_path, "-m", "pytest", "-q", "-p", "no:cacheprovider", smoke) == ""
+@pytest.mark.parametrize("group_limit", [1024, 1])
+def test_kernels_have_no_race_and_stay_in_bounds(tmp_path, group_limit):
+    smoke = ["-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("test_smoke.py")]
+    assert findings(tmp_path, *smoke, group_limit=group_limit) == ""
 
 
 @pytest.mark.parametrize(
