@@ -152,7 +152,8 @@ def unpack(capsule: Any) -> tuple[Device, ForeignArray]:
         raise BufferError(f"the capsule holds no memory for its shape {shape}")
     strides = None
     if tensor.strides:
-        strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
+        # They must wrap as in C: CuPy divides a negative stride as an unsigned number.
+        strides = tuple(c_int64(n * dtype.itemsize).value for n in tensor.strides[: tensor.ndim])
     _set_name(capsule, _USED[name])
     return (tensor.device_type, tensor.device_id), ForeignArray(
         shape=shape,

@@ -1,6 +1,6 @@
 """Hand-overs on an NVIDIA GPU. A long kernel holds one side's stream while the other takes over."""
 
-import weakref
+import gc
 
 import numpy as np
 import pytest
@@ -113,19 +113,20 @@ def test_memory_is_not_changed_under_a_consumers_queued_read(how, default):
 
 
 def test_an_owner_lives_until_queued_work_is_done(gate):
+    gc.collect()
     source = torch.full((SIZE,), 7, device="cuda")
-    owner = weakref.ref(source.untyped_storage())
     tensor = hal.from_dlpack(source)
+    taken = torch.cuda.memory_allocated()
     with hal.Context("cuda") as context:
         held = gate(context)
         seen = tensor.copy()
     del source, tensor
     torch.full((SIZE,), 9, device="cuda")
-    assert owner() is not None
+    assert torch.cuda.memory_allocated() == taken
     held.set_finished()
     assert set(seen.tolist()) == {7}
     context.synchronize()
-    assert owner() is None
+    assert torch.cuda.memory_allocated() == taken - 8 * SIZE
 
 
 def test_torch_and_cupy_share_every_dtype_both_ways(rows, cupy):

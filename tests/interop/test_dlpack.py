@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -165,6 +166,12 @@ def test_a_strided_array_is_refused_or_copied(kind, wrap):
     assert hal.from_dlpack(wrap(array), copy=True).tolist() == array.tolist()
 
 
+def test_a_negative_stride_that_was_divided_as_unsigned_is_read_as_c_would():
+    capsule = np.arange(3)[::-1].__dlpack__(max_version=(1, 0))
+    ctypes.c_int64.from_address(header(capsule)[8]).value = (2**64 - 8) // 8  # as CuPy 14 does
+    assert hal.from_dlpack(capsule, copy=True).tolist() == [2, 1, 0]
+
+
 def test_the_stride_of_an_axis_of_one_does_not_matter():
     column = torch.arange(4).reshape(1, 4).T
     assert hal.from_dlpack(column).allocation.ptr == column.data_ptr()
@@ -233,18 +240,17 @@ def test_the_producers_deleter_runs_once_when_queued_work_is_done(gate):
 
 
 def test_a_loop_that_never_waits_keeps_no_finished_owners(gate):
-    array, finished = np.ones(4), threading.Event()
+    array = np.ones(4)
     owner = weakref.ref(array)
     with hal.Context("cpu") as context:
         held = gate(context)
         hal.from_dlpack(Producer(array)).copy()
-        signal = hal.kernels.register("signal", "cpu", queued=True, replace=True)
-        signal(lambda context: finished.set())
-        hal.kernels.call("signal", context=context)
+        done = context.record()
     del array
     assert owner() is not None
     held.set_finished()
-    assert finished.wait(60)
+    while not done.query():
+        time.sleep(0.001)
     hal.from_dlpack(Producer(np.ones(4)))
     assert owner() is None
 
