@@ -41,7 +41,9 @@ class Rows(NamedTuple):
 
     def repeat(self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value) -> None:
         if isinstance(self.width, Fixed):
-            vector = x.load(source * self.width, self.width).repeat(self._lanes())
+            # Shuffles from a whole register are cheap; from an odd-sized vector they are not.
+            whole = x.load(source * self.width, 1 << (self.width - 1).bit_length())
+            vector = whole.pick(lane % self.width for lane in range(self._lanes()))
             for i in loop(row * self.width, (row + count) * self.width, vector.lanes, once=True):
                 out.store(i, vector)
         else:

@@ -74,7 +74,7 @@ class _Pool(Reduction):
             return spot.read(x).to(self.dtype)
         layout = spot.layout
         if spot.leads:
-            later = ids.peek(spot.row + minimum(layout.block_rows, 16))
+            later = ids.peek(spot.row + minimum(layout.block_rows, 32))
             x.prefetch(later * layout.width + spot.column, layout.lanes)
         values: Value = x.load(ids.at(spot.row) * layout.width + spot.column, layout.lanes)
         return values.to(self.dtype) if weights is None else values * weights[spot.row]

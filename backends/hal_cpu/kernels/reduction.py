@@ -15,12 +15,28 @@ import numpy as np
 
 from hal.plugin import Context, Tensor, scratch
 from hal_cpu.kernels import tiles
-from hal_cpu.kernels.strips import BAND, Block, Layout, Spot, State
+from hal_cpu.kernels.strips import BAND, Block, Layout, Quartet, Spot, State
 from hal_cpu.kernels.tiles import Batch, Tile
-from hal_cpu.simd import Buffer, Value, choose, constant, kernel, loop, minimum, when, where
+from hal_cpu.simd import (
+    Buffer,
+    Value,
+    Variable,
+    choose,
+    constant,
+    kernel,
+    loop,
+    loop_while,
+    maximum,
+    minimum,
+    when,
+    where,
+)
 
-# The states of pieces take at most 32 bytes a column for each tile: 3% of this many halves.
-LEAST_TILE_ROWS = 512
+# The states of pieces take at most 64 bytes a column for each tile: 5% of this many halves.
+LEAST_TILE_ROWS = 640
+
+# A sequence that is n tiles long, rounded down, has at most n + 2 pieces.
+_PIECES_PER_TILE = 3
 
 
 class Reduction:
@@ -68,8 +84,7 @@ def run(
     layout = Layout.of(width, rows * width, itemsize, reduction.most_lanes, packed)
     batch = Batch(offsets, max(tiles.TILE_BYTES // (width * itemsize), LEAST_TILE_ROWS))
     count = batch.count(rows) * layout.bands
-    # Two states for each tile: of a sequence that began earlier, and of one that begins here.
-    slots = 2 * count * layout.slot_lanes if rows > batch.tile_rows else 0
+    slots = _PIECES_PER_TILE * (rows // batch.tile_rows) * layout.bands * layout.slot_lanes
     states = scratch(context, (2, slots), np.int64) if slots else np.empty(0, np.int64)
     any_cut = np.zeros(1, np.int64)
     _reduce(count, reduction, args, batch, layout, states, any_cut)
@@ -114,20 +129,22 @@ class _Walk:
             for i, dtype in enumerate(op.state_dtypes)
         ]
 
-    def piece(self, number: Value, begins: Value | int) -> _States:
-        """The shared state of a piece in tile `number`, in this band."""
-        layout = self.layout
-        slot = (number * layout.bands + self.band) * 2 + begins
+    def piece(self, s: Value, number: Value) -> _States:
+        """The shared state of the piece of sequence `s` in tile `number`, in this band."""
+        batch, layout = self.batch, self.layout
+        first = batch.offsets[s] // batch.tile_rows * _PIECES_PER_TILE
+        slot = (first + number - batch.tiles_of(s)[0]) * layout.bands + self.band
         return _States(self._shared, layout.columns, slot * layout.slot_lanes)
 
     def restrict(self, last: Value, bottom: Value) -> None:
         self.op.restrict((bottom if self.op.writes_rows else last) * self.layout.width)
 
-    def short(self, s: Value, top: Value, bottom: Value) -> None:
-        """A whole sequence in one vector, without a branch."""
-        op, spot = self.op, Spot(self.layout, top, constant(0), leads=True)
-        state = op.reduce(Block(self.layout, top, bottom, spot.column, spot))
-        concluded = op.conclude(state, self._own(s, spot.column), top, bottom - top)
+    def short(self, s: Value, spot: Spot, bottom: Value) -> None:
+        """Whole sequences in one vector, without a branch."""
+        op, top = self.op, spot.row
+        state = op.reduce(Block(spot.layout, top, bottom, spot.column, spot))
+        own = Spot(spot.layout._replace(rows=1), s, spot.column)
+        concluded = op.conclude(state, own, top, bottom - top)
         if op.writes_rows:
             spot.write(op.out, op.row(concluded, spot))
 
@@ -142,13 +159,15 @@ class _Walk:
         op, layout, kept = self.op, self.layout, None
         start, length = self.batch.offsets[s], self.batch.length(s)
         for slot, column in self.strips():
-            concluded = op.conclude(self.states[slot], self._own(s, column), start, length)
+            own = Spot(layout._replace(rows=1), s, column)
+            concluded = op.conclude(self.states[slot], own, start, length)
             kept = _States.local([value.dtype for value in concluded], layout)
             kept[slot] = concluded
         if op.writes_rows and kept is not None:
             for row in loop(top, bottom, layout.rows):
                 for slot, column in self.strips():
                     spot = Spot(layout, row, column)
+                    op.out.prefetch(row * layout.width + column + 512, layout.lanes)
                     spot.write(op.out, op.row(kept[slot], spot))
 
     def cut_sequences(self) -> Iterator[tuple[Value, Value, Value]]:
@@ -162,9 +181,6 @@ class _Walk:
             self.states[slot] = self.op.merge(self.states[slot], state)
 
         choose(continues, merge, lambda: self.states.__setitem__(slot, state))
-
-    def _own(self, s: Value, column: Value) -> Spot:
-        return Spot(self.layout._replace(rows=1), s, column)
 
 
 @kernel
@@ -182,27 +198,44 @@ def _reduce(
     walk.restrict(tile.last, tile.bottom)
 
     def general(s: Value, start: Value, end: Value) -> None:
-        top, bottom = where(start > tile.top, start, tile.top), minimum(end, tile.bottom)
+        top, bottom = maximum(start, tile.top), minimum(end, tile.bottom)
 
         def leave_state() -> None:
             any_cut[0] = 1
-            piece = walk.piece(walk.number, top.equals(start).to(np.int64))
+            piece = walk.piece(s, walk.number)
             for slot, _ in walk.strips():
                 piece[slot] = walk.states[slot]
 
         walk.reduce(top, bottom)
         choose(~batch.is_cut(s), lambda: walk.finish(s, top, bottom), leave_state, likely=True)
 
-    def sequence(s: Value) -> None:
-        span = s, batch.offsets[s], batch.offsets[s + 1]
+    def single(s: Value) -> Value:
+        start, end = batch.offsets[s], batch.offsets[s + 1]
         if layout.rows == 1:
-            general(*span)
+            with when(end > start if walk.op.writes_rows else constant(True, bool)):
+                general(s, start, end)
         else:
-            fits = span[2] - span[1] <= layout.rows
-            choose(fits, lambda: walk.short(*span), lambda: general(*span))
+            spot = Spot(layout, start, constant(0), leads=True)
+            fits = end - start <= layout.rows
+            choose(fits, lambda: walk.short(s, spot, end), lambda: general(s, start, end))
+        return s + 1
 
-    for s in loop(tile.first, tile.last):
-        sequence(s)
+    def several(s: Value) -> Value:
+        size = Quartet.SIZE
+        starts, ends = (batch.offsets.load(s + i, size) for i in (0, 1))
+
+        def together() -> Value:
+            spot = Quartet(layout, [batch.offsets[s + i] for i in range(size)], starts)
+            walk.short(s, spot, ends)
+            return s + size
+
+        fit = (s + size <= tile.last) & (ends - starts <= layout.rows).all()
+        return choose(fit, together, lambda: single(s))  # type: ignore[no-any-return]
+
+    step = several if layout.rows > 1 and layout.columns == 1 else single
+    current = Variable(tile.first)
+    for _ in loop_while(lambda: current.value < tile.last):
+        current.value = step(current.value)
 
 
 @kernel
@@ -220,9 +253,9 @@ def _finish_cut(
     for s, top, bottom in walk.cut_sequences():
         first, last = batch.tiles_of(s)
         with when(walk.number.equals(first).to(np.int64).equals(beginnings)):
-            whole = walk.piece(first, 1)
+            whole = walk.piece(s, first)
             for later in loop(first + 1, where(beginnings > 0, last, 0)):
-                piece = walk.piece(later, 0)
+                piece = walk.piece(s, later)
                 for slot, _ in walk.strips():
                     whole[slot] = walk.op.merge(whole[slot], piece[slot])
             for slot, _ in walk.strips():

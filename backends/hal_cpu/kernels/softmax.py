@@ -37,7 +37,7 @@ def sum_exponentials(
 ) -> State:
     """The peak, and the sum of `exp(x - peak)`. A peak is never -inf, so all -inf sums to 0."""
     peak = block.fold(lambda spot: spot.read(x), greater, constant(np.finfo(x.dtype).min, x.dtype))
-    return peak, block.sum(lambda spot: exp(spot.read(x) - peak), x.dtype)
+    return peak, block.sum(lambda spot: exp(spot.read(x) - peak, x.stored), x.dtype)
 
 
 def merge_exponentials(earlier: State, later: State) -> State:
@@ -70,7 +70,7 @@ class _Softmax(Reduction):
 
     def row(self, concluded: State, spot: Spot) -> Value:
         shifted = spot.read(self.x) - concluded[0]
-        return shifted - concluded[1] if self.log else exp(shifted) * concluded[1]
+        return shifted - concluded[1] if self.log else exp(shifted, self.x.stored) * concluded[1]
 
 
 class _Gradient(Reduction):

@@ -1,7 +1,7 @@
 """How vectors lie over rows, for the kernels that compute down columns.
 
 Wide rows are walked in strips, one vector across. Narrow rows lie several to a vector, which is
-folded to one row at the end. A *state* is a tuple of vectors with a lane for each column of a strip.
+folded to one row at the end. A *state* is a tuple of vectors, a lane for each column of a strip.
 """
 
 from __future__ import annotations
@@ -39,6 +39,8 @@ class Layout(NamedTuple):
         if special and packed and width <= _NARROW:
             rows = tiles.rows_per_vector(width)
             return cls(Fixed(width), Fixed(rows), Fixed(width), Fixed(128 * rows), Fixed(1))
+        if special and width <= _NARROW:
+            return cls(width, Fixed(1), Fixed(width), 128, 1)
         columns = most_lanes if special else _LEAST_LANES
         while columns > _LEAST_LANES and (columns > width or -width % columns > width // 3):
             columns //= 2
@@ -101,8 +103,51 @@ class Spot:
     def rows_from(self, row: Value, dtype: Any = np.int32) -> Value:
         """For each lane, how far its row is past `row`."""
         layout = self.layout
-        own = constant([lane // layout.columns for lane in range(layout.lanes)], dtype)
+        own = constant(
+            [self._row_of(lane // layout.columns) for lane in range(layout.lanes)], dtype
+        )
         return own + (self.row - row).to(dtype)
+
+    def _row_of(self, place: int) -> int:
+        return place
+
+
+class Quartet(Spot):
+    """Four short sequences of width 1, turned into the four columns of one.
+
+    Alone, each would spend its time waiting for sums across lanes. `row` has a lane for each.
+    """
+
+    SIZE = 4
+
+    def __init__(self, layout: Layout, tops: list[Value], row: Value) -> None:
+        super().__init__(layout._replace(columns=self.SIZE), row, constant(0))
+        self._spots = [Spot(layout, top, self.column, leads=i == 0) for i, top in enumerate(tops)]
+
+    def read(self, x: Buffer) -> Value:
+        first, *others = _transpose([spot.read(x) for spot in self._spots])
+        return first.pick(range(self.layout.lanes), *others)
+
+    def write(self, out: Buffer, value: Value) -> None:
+        value, rows = value.repeat(self.layout.lanes), self.layout.rows
+        parts = [value.pick(range(i, i + rows)) for i in range(0, value.lanes, rows)]
+        for spot, part in zip(self._spots, _transpose(parts), strict=True):
+            spot.write(out, part)
+
+    def _row_of(self, place: int) -> int:
+        return place % 4 * 4 + place // 4
+
+
+def _transpose(vectors: list[Value]) -> list[Value]:
+    """Transpose each 4 x 4 square of four vectors, in the two steps that processors have."""
+
+    def mix(a: Value, b: Value, singly: bool) -> list[Value]:
+        n = a.lanes
+        pattern = (0, n, 1, n + 1) if singly else (0, 1, n, n + 1)
+        return [a.pick([g + i for g in range(half, n, 4) for i in pattern], b) for half in (0, 2)]
+
+    upper, lower = mix(vectors[0], vectors[1], True), mix(vectors[2], vectors[3], True)
+    return [*mix(upper[0], lower[0], False), *mix(upper[1], lower[1], False)]
 
 
 class Block:
@@ -127,10 +172,14 @@ class Block:
             result = self._inside(self._spot, term(self._spot), unit)
         else:
             total = Variable(unit.repeat(layout.lanes))
-            for row in loop(self.top, self.bottom, layout.rows):
+            end = self.bottom - (self.bottom - self.top) % layout.rows
+            for row in loop(self.top, end, layout.rows):
                 spot = Spot(layout, row, self.column, leads=not self._seen)
-                total.value = combine(self._inside(spot, term(spot), unit), total.value)
+                total.value = combine(term(spot), total.value)
             result, self._seen = total.value, True
+            if layout.rows > 1:
+                spot = Spot(layout, end, self.column)
+                result = combine(self._inside(spot, term(spot), unit), result)
         while (half := result.lanes // 2) >= layout.columns:
             result = combine(result.pick(range(half, 2 * half)), result.pick(range(half)))
         return result
@@ -139,9 +188,6 @@ class Block:
         return self.fold(term, Value.__add__, constant(0, dtype))
 
     def _inside(self, spot: Spot, value: Value, unit: Value) -> Value:
-        if self.layout.rows == 1:
-            return value
         dtype = f"i{value.dtype.itemsize}"
-        left = self.bottom - spot.row
-        left = left if spot is self._spot else minimum(left, self.layout.rows)
-        return where(spot.rows_from(spot.row, dtype) < left.to(dtype), value, unit)
+        left = (self.bottom - spot.row).to(dtype)
+        return where(spot.rows_from(spot.row, dtype) < left, value, unit)

@@ -27,7 +27,7 @@ def width_of(tensor: Tensor, axis: int = 1) -> int:
 
 def rows_per_vector(width: int) -> int:
     """How many narrow rows go into one vector: most sequences should fit, as branches miss."""
-    return 16 if width <= 3 else 8 if width <= 6 else 4
+    return 16 if width <= 3 else 8 if width <= 7 else 4
 
 
 def count_tiles(size: int, tile: int) -> int:

@@ -1,4 +1,8 @@
-"""Users' kernels: a Python function `(i, *arrays_and_scalars)`, called for each i in order."""
+"""Users' kernels: a Python function `(i, *arrays_and_scalars)`, called for each i in order.
+
+Numba compiles the function if it can, with bounds checks, and then sees the globals and closure of
+the first launch. Any other function runs as plain Python.
+"""
 
 from __future__ import annotations
 

@@ -19,17 +19,17 @@ def on_stack(item: Any) -> Any:
 
 class Variable:
     def __init__(self, first: Value | int) -> None:
-        self._first = as_value(first)
-        self._slot = on_stack(self._first.ir.type)
-        self.value = self._first
+        first = as_value(first)
+        self._slots = first.each(lambda part: on_stack(part.type))
+        self.value = first
 
     @property
     def value(self) -> Value:
-        return self._first.like(Target.builder.load(self._slot))
+        return self._slots.each(Target.builder.load)
 
     @value.setter
     def value(self, value: Value) -> None:
-        Target.builder.store(value.ir, self._slot)
+        value.each(Target.builder.store, self._slots)
 
 
 def when(condition: Value, likely: bool | None = None) -> AbstractContextManager[Any]:
@@ -45,12 +45,15 @@ def choose(
         for branch, body in zip(branches, (then, otherwise), strict=True):
             with branch:
                 results.append((body(), builder.block))
-    if results[0][0] is None:
-        return None
-    joined = builder.phi(results[0][0].ir.type)
-    for value, block in results:
-        joined.add_incoming(value.ir, block)
-    return results[0][0].like(joined)
+    (first, second), blocks = zip(*results, strict=True)
+
+    def join(*parts: Any) -> Any:
+        joined = builder.phi(parts[0].type)
+        for part, block in zip(parts, blocks, strict=True):
+            joined.add_incoming(part, block)
+        return joined
+
+    return None if first is None else first.each(join, second)
 
 
 def loop(
@@ -69,7 +72,7 @@ def loop(
     else:
         builder.cbranch((start < stop).ir, body, after)
     builder.position_at_end(body)
-    counter = start.like(builder.phi(start.ir.type))
+    counter = start.each(lambda part: builder.phi(part.type))
     counter.ir.add_incoming(start.ir, before)
     yield counter
     following = counter + step

@@ -4,6 +4,9 @@ A fork waits for it. Otherwise a child could inherit a half-imported Numba, or i
 held by a thread that the child does not have.
 """
 
+# The hook registered last runs first. That of logging takes a lock that the compiler needs, so it
+# must be registered before this one, and not when Numba is imported.
+import logging  # noqa: F401
 import os
 import threading
 

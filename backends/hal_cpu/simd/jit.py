@@ -19,6 +19,8 @@ from hal_cpu.simd.forks import compiling
 from hal_cpu.simd.memory import Buffer
 from hal_cpu.simd.values import INT64, Target, Value, constant
 
+Compiled = Callable[..., None]
+
 # Threads take runs of tiles: enough to even out, and few enough to leave the GIL alone.
 _RUNS = 64
 
@@ -34,7 +36,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
     An int or NumPy scalar becomes a Value. Named tuples are passed field by field. Anything
     else (a string, bool, None, class or `Fixed`) stays as it is, and selects a variant.
     """
-    variants: dict[Any, Callable[[int, int, int], None]] = {}
+    variants: dict[Any, Compiled] = {}
 
     def run(tiles: int, *args: Any) -> None:
         words = array.array("q")
@@ -57,7 +59,7 @@ def _pack(args: tuple[Any, ...], words: array.array[int]) -> tuple[tuple[Any, ..
             words.append(arg)
             kinds.append(("scalar", INT64))
         elif isinstance(arg, Tensor) or type(arg) is tuple:
-            tensor, dtype = arg if type(arg) is tuple else (arg, arg.dtype)
+            tensor, dtype = (arg, arg.dtype) if isinstance(arg, Tensor) else arg
             words.extend((address(tensor), tensor.nbytes // dtype.itemsize))
             kinds.append(("buffer", dtype))
         elif isinstance(arg, np.ndarray):
@@ -92,7 +94,7 @@ def _entry(packed: int, first: int, last: int) -> None:
     run_tiles(packed, first, last)  # type: ignore[name-defined]  # noqa: F821 (see _compile)
 
 
-def _compile(body: Callable[..., None], kinds: Any) -> Callable[[int, int, int], None]:
+def _compile(body: Callable[..., None], kinds: Any) -> Compiled:
     import numba
     from numba.extending import intrinsic
 
@@ -102,7 +104,7 @@ def _compile(body: Callable[..., None], kinds: Any) -> Callable[[int, int, int],
         triple, _, features = context.codegen().magic_tuple()
         Target.builder = builder
         Target.converts_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
-        packed, first, last = (Value(arg, INT64) for arg in args)
+        packed, first, last = (Value([arg], INT64) for arg in args)
         values = list(_unpack(kinds, (packed + 8 * i for i in itertools.count())))
         for tile in loop(first, last):
             body(tile, *values)
@@ -115,12 +117,40 @@ def _compile(body: Callable[..., None], kinds: Any) -> Callable[[int, int, int],
     # variant, processor and state of the sources avoids both.
     identity = repr((body.__module__, kinds, _environment())).encode()
     function.__qualname__ = f"{body.__name__}_{hashlib.sha256(identity).hexdigest()[:20]}"
-    jit = functools.partial(numba.njit, signature, nogil=True, no_cfunc_wrapper=True, _nrt=False)
     try:
-        compiled = jit(cache=True)(function)
-    except Exception:  # no folder is writable, or a file is damaged; a real fault comes again
-        compiled = jit(cache=False)(function)
-    return compiled  # type: ignore[no-any-return]
+        return _load(function, signature) or _build(function, signature, cache=True)
+    except (RuntimeError, OSError):  # no folder is writable, or the disk is full
+        return _build(function, signature, cache=False)
+
+
+def _build(function: Any, signature: Any, cache: bool) -> Compiled:
+    from numba.core.registry import CPUDispatcher
+
+    # Not `njit`: under NUMBA_DISABLE_JIT that leaves a Python function, which this cannot be.
+    options = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True, "_nrt": False}
+    dispatcher = CPUDispatcher(function, targetoptions=options)
+    if cache:
+        dispatcher.enable_caching()
+    dispatcher.compile(signature)
+    return dispatcher  # type: ignore[no-any-return]
+
+
+def _load(function: Any, signature: Any) -> Compiled | None:
+    """The function from Numba's disk cache, or None.
+
+    Numba's own way there first imports its whole library, SciPy, and every extension that is
+    installed. That takes up to a second, and these kernels use none of it.
+    """
+    from numba.core import caching, registry, runtime
+
+    context, cache = registry.cpu_target.target_context, caching.FunctionCache(function)
+    try:
+        runtime.rtsys.initialize(context)
+        found = cache._load_overload(signature, context)
+    except Exception:  # damaged files, or a Numba with other internals: compile anew
+        cache.flush()
+        return None
+    return None if found is None else lambda *args: found.entry_point(*args)
 
 
 @functools.cache

@@ -6,16 +6,26 @@ import math
 
 import numpy as np
 
-from hal_cpu.simd.values import Value, constant, maximum, minimum, where
+from hal_cpu.simd.values import DType, Value, constant, maximum, minimum, where
 
-# ln 2 in two parts. The first is short, so its product with an exponent is exact.
-_LN2 = {4: (0.693359375, -2.12194440e-4), 8: (0.6931471803691238, 1.9082149292705877e-10)}
-_EXP_DEGREE = {4: 6, 8: 12}
+# For exp within ln(2) / 2 of 0, by the dtype that the result ends in. Those of float32 and the
+# halves minimise the relative error: 1e-7, 3e-6 and 1e-4, which is far below their rounding.
+_EXP = {
+    "float64": [1 / math.factorial(k) for k in range(13)],
+    "float32": [1, 0.999999707, 0.499991492, 0.166676366, 0.0418979768, 0.00829030631],
+    "float16": [1, 0.999966823, 0.500030149, 0.167874979, 0.0415138162],
+    "bfloat16": [1, 1.00019592, 0.504131241, 0.165179468],
+}
+# In float64 the first part is short, so that its product with an exponent is exact.
+_LN2 = {4: [math.log(2)], 8: [0.6931471803691238, 1.9082149292705877e-10]}
 _LOG_TERMS = {4: 5, 8: 10}
 
 
-def exp(x: Value, may_overflow: bool = False) -> Value:
-    """Results below the normal floats become 0. Only with `may_overflow` may `x` be above 0."""
+def exp(x: Value, stored: DType | None = None, may_overflow: bool = False) -> Value:
+    """As exact as the dtype `stored` needs. Results below the normal floats become 0.
+
+    Only with `may_overflow` may `x` be above 0.
+    """
     size, info = x.dtype.itemsize, np.finfo(x.dtype)
     bias = info.maxexp - 1
     # At these bounds the power of two below is 0 or inf. NaN passes.
@@ -29,7 +39,7 @@ def exp(x: Value, may_overflow: bool = False) -> Value:
     for part in _LN2[size]:
         x = whole.multiply_add(-part, x)
     power = (shifted.view(f"u{size}") << info.nmant).view(x.dtype)
-    return _polynomial(x, [1 / math.factorial(k) for k in range(_EXP_DEGREE[size] + 1)]) * power
+    return _polynomial(x, _EXP[(x.dtype if stored is None else stored).name]) * power
 
 
 def log(x: Value) -> Value:

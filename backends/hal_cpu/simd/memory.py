@@ -19,6 +19,7 @@ from hal_cpu.simd.values import (
     llvm_type,
     maximum,
     minimum,
+    part_lanes,
 )
 
 CACHE_LINE = 64
@@ -29,7 +30,7 @@ Index = Value | int
 
 def held_as(dtype: DType) -> DType:
     """The dtype of the bits in memory."""
-    return np.dtype(np.uint16 if halves.is_half(dtype) else np.uint8 if dtype == bool else dtype)
+    return np.dtype(f"u{dtype.itemsize}") if halves.is_half(dtype) or dtype.kind == "b" else dtype
 
 
 def computed_as(dtype: DType) -> DType:
@@ -126,11 +127,17 @@ class Buffer:
         return builder.bitcast(builder.gep(self._pointer, [as_value(index).ir]), pointer_type)
 
     def _get_bits(self, index: Index, lanes: int) -> Value:
-        address = self._address(index, llvm_type(self._bits, lanes).as_pointer())
-        return Value(Target.builder.load(address, align=1), self._bits, lanes)
+        parts = (Target.builder.load(part, align=1) for part in self._parts(index, lanes))
+        return Value(parts, self._bits, lanes)
 
     def _put_bits(self, index: Index, bits: Value) -> None:
-        Target.builder.store(bits.ir, self._address(index, bits.ir.type.as_pointer()), align=1)
+        for part, address in zip(bits.parts, self._parts(index, bits.lanes), strict=True):
+            Target.builder.store(part, address, align=1)
+
+    def _parts(self, index: Index, lanes: int) -> list[Any]:
+        size = part_lanes(lanes)
+        pointer = llvm_type(self._bits, size).as_pointer()
+        return [self._address(index + i, pointer) for i in range(0, lanes or 1, size or 1)]
 
     def _holds(self, index: Value, lanes: int) -> Value:
         # Unsigned, so that one comparison also refuses a negative index.

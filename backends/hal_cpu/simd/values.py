@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,20 @@ def call(name: str, result: Any, *args: Any) -> Any:
     return Target.builder.call(function, args)
 
 
+def part_lanes(lanes: int) -> int:
+    """The size of a vector's parts.
+
+    Between basic blocks LLVM takes a vector apart lane by lane unless its size is a power of two,
+    so one of 48 lanes is kept as three of 16.
+    """
+    return lanes & -lanes if lanes % 8 == 0 else lanes
+
+
 def _arithmetic(floats: str, signed: str, unsigned: str = "") -> Callable[[Value, Any], Value]:
     def operate(self: Value, other: Any) -> Value:
         a, b = alike(self, other)
         name = {"f": floats, "u": unsigned or signed}.get(a.dtype.kind, signed)
-        return a.like(getattr(Target.builder, name)(a.ir, b.ir))
+        return a.each(getattr(Target.builder, name), b)
 
     return operate
 
@@ -50,7 +60,7 @@ def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
         a, b = alike(self, other)
         floats = "fcmp_unordered" if symbol == "!=" else "fcmp_ordered"
         name = {"f": floats, "i": "icmp_signed"}.get(a.dtype.kind, "icmp_unsigned")
-        return Value(getattr(Target.builder, name)(symbol, a.ir, b.ir), MASK, a.lanes)
+        return a.each(functools.partial(getattr(Target.builder, name), symbol), b, dtype=MASK)
 
     return compare
 
@@ -58,10 +68,10 @@ def _comparison(symbol: str) -> Callable[[Value, Any], Value]:
 class Value:
     """A vector of `lanes` numbers, or with no lanes a scalar, which joins any vector."""
 
-    __slots__ = ("dtype", "ir", "lanes")
+    __slots__ = ("dtype", "lanes", "parts")
 
-    def __init__(self, instruction: Any, dtype: DType, lanes: int = 0) -> None:
-        self.ir = instruction
+    def __init__(self, parts: Iterable[Any], dtype: DType, lanes: int = 0) -> None:
+        self.parts = list(parts)
         self.dtype = dtype
         self.lanes = lanes
 
@@ -86,13 +96,26 @@ class Value:
         raise TypeError("a Value is not known until the kernel runs; use when, choose or where")
 
     def __invert__(self) -> Value:
-        return self.like(Target.builder.not_(self.ir))
+        return self.each(Target.builder.not_)
 
-    def like(self, instruction: Any) -> Value:
-        return Value(instruction, self.dtype, self.lanes)
+    @property
+    def ir(self) -> Any:
+        """The instruction of a value that has one part."""
+        (part,) = self.parts
+        return part
+
+    def each(self, emit: Callable[..., Any], *others: Value, dtype: DType | None = None) -> Value:
+        """The result of `emit` on each part, and the same part of the others."""
+        parts = map(emit, self.parts, *(other.parts for other in others))
+        return Value(parts, self.dtype if dtype is None else dtype, self.lanes)
 
     def is_nan(self) -> Value:
         return self.differs(self)
+
+    def all(self) -> Value:
+        """Whether a comparison holds in every lane."""
+        name = f"llvm.vector.reduce.and.v{self.lanes}i1"
+        return Value([call(name, llvm_type(MASK), self.ir)], MASK)
 
     def sqrt(self) -> Value:
         return self._maths("sqrt")
@@ -116,13 +139,18 @@ class Value:
     def view(self, dtype: Any) -> Value:
         return self._cast("bitcast", np.dtype(dtype))
 
-    def pick(self, lanes: Iterable[int]) -> Value:
-        """The vector of these lanes. A scalar has lane 0."""
-        builder, vector, order = Target.builder, self.ir, list(lanes)
+    def pick(self, lanes: Iterable[int], *others: Value) -> Value:
+        """The vector of these lanes. A scalar has lane 0; others of this size count on."""
+        builder, order = Target.builder, list(lanes)
+        parts = [part for value in (self, *others) for part in value.parts]
         if not self.lanes:
-            vector = builder.insert_element(llvm_type(self.dtype, 1)(None), vector, _I32(0))
-        picks = ir.VectorType(_I32, len(order))(order)
-        return Value(builder.shuffle_vector(vector, vector, picks), self.dtype, len(order))
+            parts = [builder.insert_element(llvm_type(self.dtype, 1)(None), self.ir, _I32(0))]
+        while len(parts) > 2:
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+            parts = [_shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
+        size = part_lanes(len(order))
+        picks = (order[i : i + size] for i in range(0, len(order), size))
+        return Value((_shuffle(parts[0], parts[-1], p) for p in picks), self.dtype, len(order))
 
     def repeat(self, lanes: int) -> Value:
         """The value over and over, to fill `lanes`."""
@@ -131,26 +159,31 @@ class Value:
         return self.pick(lane % (self.lanes or 1) for lane in range(lanes))
 
     def _cast(self, name: str, dtype: DType) -> Value:
-        cast = getattr(Target.builder, name)
-        return Value(cast(self.ir, llvm_type(dtype, self.lanes)), dtype, self.lanes)
+        cast, result = getattr(Target.builder, name), llvm_type(dtype, part_lanes(self.lanes))
+        return self.each(lambda part: cast(part, result), dtype=dtype)
 
     def _maths(self, name: str, *others: Value) -> Value:
-        suffix = f"{f'v{self.lanes}' if self.lanes else ''}f{8 * self.dtype.itemsize}"
-        args = [value.ir for value in (self, *others)]
-        return self.like(call(f"llvm.{name}.{suffix}", self.ir.type, *args))
+        lanes = part_lanes(self.lanes)
+        name = f"llvm.{name}.{f'v{lanes}' if lanes else ''}f{8 * self.dtype.itemsize}"
+        return self.each(functools.partial(call, name, self.parts[0].type), *others)
 
 
 _I32 = ir.IntType(32)
+
+
+def _shuffle(a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    return Target.builder.shuffle_vector(a, b, ir.VectorType(_I32, len(lanes))(list(lanes)))
 
 
 def constant(number: Any, dtype: Any = INT64) -> Value:
     """A scalar, or from a list a vector."""
     dtype = np.dtype(dtype)
     convert = float if dtype.kind == "f" else int
-    if isinstance(number, list):
-        lanes = len(number)
-        return Value(llvm_type(dtype, lanes)([convert(n) for n in number]), dtype, lanes)
-    return Value(llvm_type(dtype)(convert(number)), dtype)
+    if not isinstance(number, list):
+        return Value([llvm_type(dtype)(convert(number))], dtype)
+    numbers, size = list(map(convert, number)), part_lanes(len(number))
+    parts = (llvm_type(dtype, size)(numbers[i : i + size]) for i in range(0, len(numbers), size))
+    return Value(parts, dtype, len(numbers))
 
 
 def as_value(number: Value | float, dtype: DType = INT64) -> Value:
@@ -169,8 +202,10 @@ def alike(a: Any, b: Any, lanes: int = 0) -> tuple[Value, Value]:
 
 def where(condition: Value, a: Any, b: Any) -> Value:
     a, b = alike(a, b, condition.lanes)
-    mask = condition.repeat(a.lanes) if condition.lanes else condition
-    return a.like(Target.builder.select(mask.ir, a.ir, b.ir))
+    select = Target.builder.select
+    if condition.lanes:
+        return condition.repeat(a.lanes).each(select, a, b, dtype=a.dtype)
+    return a.each(functools.partial(select, condition.ir), b)
 
 
 def maximum(a: Value, b: Any) -> Value:

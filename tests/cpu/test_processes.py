@@ -1,0 +1,107 @@
+"""Start-up, the disk cache, other processors and forks, each in a new process."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import hal_cpu
+
+SUM = """
+import sys, hal
+x = hal.ragged([[1, 2], [], [3]], "cpu", "float32")
+assert "numba" not in sys.modules
+print(hal.ops.sequence_pool(x, "sum").tolist())
+"""
+
+EVERY_HALF = """
+import hal, ml_dtypes, numpy as np
+np.seterr(all="ignore")
+for dtype in (np.float16, ml_dtypes.bfloat16):
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    for factor in np.float32([1, 1.5, 0.3, 1e-3, 1000.1]):
+        got = hal.ops.multiply(hal.tensor(x, place="cpu"), factor).numpy()
+        wanted = (x.astype(np.float32) * factor).astype(dtype)
+        same = got.view(np.uint16) == wanted.view(np.uint16)
+        assert np.where(np.isnan(wanted), np.isnan(got), same).all(), (dtype, factor)
+"""
+
+FORK_WHILE_COMPILING = """
+import os, signal, threading, hal
+from hal_cpu.simd import jit
+
+inside, forking = threading.Event(), threading.Event()
+hal.Place("cpu")
+os.register_at_fork(before=forking.set)
+compile = jit._compile
+
+def held_until_the_fork(*args):
+    inside.set()
+    forking.wait()
+    return compile(*args)
+
+jit._compile = held_until_the_fork
+hal.ops.add(hal.zeros(1 << 20, "float32", "cpu"), 1)
+inside.wait()
+if os.fork() == 0:
+    signal.alarm(100)
+    print(hal.ops.multiply(hal.tensor([2, 3], place="cpu"), 2).tolist(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def run(program, **variables):
+    env = os.environ | {name: str(value) for name, value in variables.items()}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.fixture
+def plugin_copy(tmp_path):
+    target = tmp_path / "site" / "hal_cpu"
+    shutil.copytree(Path(hal_cpu.__file__).parent, target, ignore=lambda *_: ["__pycache__"])
+    return target
+
+
+def test_cache_holds_only_what_was_called_and_follows_every_source(tmp_path, plugin_copy):
+    settings = {"NUMBA_CACHE_DIR": tmp_path / "cache", "PYTHONPATH": plugin_copy.parent}
+    program = SUM + "print('numba.np.linalg' in sys.modules)"  # the compiler imports it
+    assert run(program, **settings) == "[3.0, 0.0, 3.0]\nTrue"
+    assert run(program, **settings) == "[3.0, 0.0, 3.0]\nFalse"
+    assert len(list(tmp_path.rglob("*.nbc"))) == 1
+    source = plugin_copy / "kernels" / "pooling.py"
+    source.write_text(source.read_text().replace("length > 0", "length > 1"))
+    assert run(SUM, **settings) == "[3.0, 0.0, 0.0]"
+
+
+def test_works_where_no_cache_can_be_written(tmp_path, plugin_copy):
+    # A file in the folder's place stops root as well, which permissions do not.
+    blocked = plugin_copy / "simd" / "__pycache__"
+    blocked.touch()
+    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), blocked / "below")
+    assert run(SUM, PYTHONPATH=plugin_copy.parent, **nowhere) == "[3.0, 0.0, 3.0]"
+    assert not list(tmp_path.rglob("*.nbc"))
+
+
+def test_damaged_cache_is_replaced(tmp_path):
+    run(SUM, NUMBA_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1)  # which must not stop these kernels
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(b"")
+    assert run(SUM, NUMBA_CACHE_DIR=tmp_path) == "[3.0, 0.0, 3.0]"
+    assert index.read_bytes()
+
+
+@pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["own", "generic"])
+def test_every_half_rounds_as_in_numpy(processor):
+    run(EVERY_HALF, **processor)
+
+
+def test_child_forked_during_a_compilation_can_compile():
+    assert run(FORK_WHILE_COMPILING) == "[4, 6]"
