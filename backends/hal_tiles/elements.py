@@ -29,6 +29,7 @@ def element_macros(dtype: DType, accumulator: DType, vector: int) -> dict[str, o
         "T": c_type(dtype),
         "ACC": c_type(accumulator),
         "FORMAT": {"float16": "HALF", "bfloat16": "BRAIN"}.get(dtype.name, "PLAIN"),
+        "SINGLE": accumulator == np.float32,
         "DOUBLE": dtype == np.float64,
         "V": vector,
         "VECTOR_BYTES": vector * dtype.itemsize,

@@ -11,7 +11,6 @@ from hal_tiles.elements import WORD, DType, alignment, element_macros, float_acc
 
 _REDUCTIONS = {"max": "GREATEST", "min": "LEAST", "logsumexp": "EXPONENTIALS"}
 _MOST_ROWS = 8192
-_JOIN_BYTES = 32  # a group joins only one memory sector of each tile, so that many tiles fit
 
 
 class Geometry:
@@ -47,7 +46,7 @@ class Geometry:
 
         # A tile leaves two states a column, so it must be tall for scratch memory to be small.
         least_rows = 256 if state > 2 * dtype.itemsize else 128
-        columns = tuning.slice_bytes // cell
+        columns = tuning.slice_bytes * 128 // least_rows // cell
         if self.width <= 2 * columns and self.width % columns:
             columns *= 2  # slices of such a row would not be aligned
         per_cell = cell + self.states_bytes / 4  # with the totals above it
@@ -59,11 +58,9 @@ class Geometry:
         rows = 1 << (max(cells // self.columns, 1).bit_length() - 1)
         self.rows = min(max(rows, least_rows), _MOST_ROWS)
 
-        self.join_columns = min(
-            1 << (self.width - 1).bit_length(),
-            max(_JOIN_BYTES // self.states_bytes, 1),
-            device.group_limit,
-        )
+        # The fewer columns a group joins, the more of its work-items share a long sequence.
+        join_columns = 1 if self.width <= 4 else max(WORD // self.states_bytes, 2)
+        self.join_columns = min(join_columns, device.group_limit)
         self._join_lanes = device.group_limit // self.join_columns
         self.join_slices = -(-self.width // self.join_columns)
         self._state_macros = {

@@ -9,7 +9,7 @@ from hal_tiles.device import Device
 from hal_tiles.elements import DType, element_macros
 from hal_tiles.plans import tile_plan
 
-_MOST_UNITS = 4096
+_MOST_UNITS = 8192
 
 
 def map_tiles(

@@ -29,16 +29,17 @@ def copy_rows(
 def pad_rows(context: Any, x: Tensor, offsets: Tensor, pad: Any, left: bool, out: Tensor) -> None:
     row = pad if isinstance(pad, Tensor) else None
     row_bytes = out.nbytes // (out.shape[0] * out.shape[1])
-    unit = alignment(row_bytes | positions(context, x, row, out))
+    piece = alignment(row_bytes | positions(context, x, row, out))
+    unit = min(alignment(out.nbytes // out.shape[0] | positions(context, out)), 4 * piece)
     map_tiles(
         context,
         "moves",
-        (("PAD_ROWS", 1), ("LEFT", left), ("PAD_ROW", row is not None)),
+        (("PAD_ROWS", 1), ("LEFT", left), ("PAD_ROW", row is not None), ("PIECE_BYTES", piece)),
         out,
         out.shape[0],
         unit,
         tensors=(x, row),
-        scalars=(*(pattern_of(pad) if row is None else (0, 0)), row_bytes // unit),
+        scalars=(*(pattern_of(pad) if row is None else (0, 0)), row_bytes // piece),
         offsets=offsets,
     )
 

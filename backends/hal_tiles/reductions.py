@@ -56,7 +56,7 @@ class _Softmax:
 
     @cached_property
     def join(self) -> Launch:
-        return self.geometry.join_kernel([])
+        return self.geometry.join_kernel([], LOGARITHM=self._log)
 
     @cached_property
     def edges(self) -> Launch:

@@ -43,6 +43,7 @@ struct alignas(16) Word16 {
 #define MAX_FLOAT fmaxf
 
 #ifdef __CUDA_ARCH__
+#define PTX __CUDA_ARCH__
 INLINE float half_to_float(u16 x) {
     float y;
     asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
@@ -54,6 +55,7 @@ INLINE u16 float_to_half(float x) {
     return y;
 }
 #else
+#define PTX 0
 INLINE float half_to_float(u16 x) { return (float)__builtin_bit_cast(_Float16, x); }
 INLINE u16 float_to_half(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
 #endif

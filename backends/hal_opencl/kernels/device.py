@@ -31,9 +31,12 @@ class OpenClDevice(Device):
     def __init__(self, cl_device: Any, gpu: bool) -> None:
         cl = driver.binding()
         fast_exp = gpu and cl_device.vendor_id in (_NVIDIA, _AMD)
+        nvidia = gpu and "cl_nv_device_attribute_query" in cl_device.extensions.split()
+        ptx = 100 * cl_device.compute_capability_major_nv if nvidia else 0
+        macros = {"ON_GPU": gpu, "EXACT_NATIVE_EXP": fast_exp, "PTX": ptx}
         dialect = files(__package__).joinpath("dialect.cl").read_text(encoding="utf-8")
         super().__init__(
-            f"#define ON_GPU {int(gpu)}\n#define EXACT_NATIVE_EXP {int(fast_exp)}\n{dialect}",
+            "".join(f"#define {key} {int(value)}\n" for key, value in macros.items()) + dialect,
             min(cl_device.max_work_group_size, cl_device.max_work_item_sizes[0]),
             min(cl_device.local_mem_size, 48 << 10),
         )

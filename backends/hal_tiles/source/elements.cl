@@ -37,10 +37,38 @@ INLINE void report_id(GLOBAL i64* status, i64 id) {
     if (ATOMIC_SWAP((GLOBAL u32*)status, 1u) == 0) status[1] = id;
 }
 
+#if PTX >= 800
+// Single instructions of NVIDIA's, from CUDA and OpenCL alike. With the portable forms, max and
+// softmax are bound by arithmetic instead of by memory.
+INLINE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+INLINE float min_or_nan(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+INLINE u32 two_brains(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+INLINE float quick_exp(float x) {  // results below 1e-38 are 0
+    x *= 1.44269504f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+#else
+#define quick_exp EXP_FLOAT
+#endif
+
 #ifdef T
 typedef union {
     WORD(VECTOR_BYTES) word;
     T e[V];
+#if VECTOR_BYTES >= 4
+    u32 pairs[VECTOR_BYTES / 4];  // of 16-bit elements
+#endif
 } Vector;
 
 INLINE Vector load(GLOBAL const T* from, i64 i) {
@@ -55,13 +83,27 @@ INLINE Vector load(GLOBAL const T* from, i64 i) {
 #elif FORMAT == BRAIN
 INLINE float widen(u16 x) { return AS_FLOAT((u32)x << 16); }
 INLINE u16 narrow(float x) {
+#if PTX >= 800
+    return (u16)two_brains(x, 0);
+#else
     u32 bits = AS_BITS(x);
     return x != x ? 0x7fc0 : (u16)((bits + 0x7fffu + (bits >> 16 & 1)) >> 16);  // ties to even
+#endif
 }
 #else
 #define widen(x) ((ACC)(x))
 #define narrow(x) (x)
 #endif
+
+INLINE Vector narrow_all(const ACC* values) {
+    Vector vector;
+#if PTX >= 800 && FORMAT == BRAIN && V > 1
+    UNROLL for (int v = 0; v < V; v += 2) vector.pairs[v / 2] = two_brains(values[v], values[v + 1]);
+#else
+    EACH(v) vector.e[v] = narrow(values[v]);
+#endif
+    return vector;
+}
 
 #if DOUBLE
 #define EXP exp
@@ -70,7 +112,7 @@ INLINE u16 narrow(float x) {
 #define FMAX fmax
 #define LARGEST 1.7976931348623157e308
 #else
-#define EXP EXP_FLOAT
+#define EXP quick_exp
 #define LOG LOG_FLOAT
 #define SQRT SQRT_FLOAT
 #define FMAX MAX_FLOAT

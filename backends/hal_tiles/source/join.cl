@@ -1,8 +1,8 @@
 // Joins the pieces of the sequences that cross tiles, in a fixed order.
 //
 // A work-item takes one column of the sequence that leaves one tile. It joins a few pieces by
-// itself; for more, its whole group helps. Pooling writes the result. Softmax keeps the total,
-// in the TAIL of the sequence's first tile.
+// itself; for more, its whole group helps. Pooling writes the result. Softmax prepares the total
+// and keeps it in the TAIL of the sequence's first tile.
 
 #define ALONE 32
 #define LANES (WG / JOIN_COLUMNS)
@@ -70,6 +70,7 @@ KERNEL join_tiles(IN(plan), OUT(partial), OUT(index), OUT(out), i64 width, i64 t
         WRITES(RESULT, out);
         emit(out, index, (cut.first - 1) * width + column, states, cut.end - cut.begin, 0);
 #else
+        EACH(v) states.e[v] = prepare(states.e[v]);
         PARTIAL(tile, TAIL, column) = states;
 #endif
     }

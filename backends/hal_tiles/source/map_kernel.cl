@@ -10,40 +10,24 @@
 typedef struct {
     u32 starts[MASKS];       // a bit for each row
     int carried[MASKS];      // for each mask, where the sequence of its first row starts
-    u32 numbers[MOST_ROWS];  // at such rows, the sequence's number from the tile's first
+    u16 numbers[MOST_ROWS];  // at such rows, the sequence's number from the tile's first
 } Index;
 
-INLINE void note_sequence(LOCAL Index* index, u32 number, int low, int high) {
-    ATOMIC_OR(&index->starts[low / 32], 1u << low % 32);
-    index->numbers[low] = number;
-    for (int mask = (low + 31) / 32; mask * 32 < high; mask++) index->carried[mask] = low;
-}
-
-INLINE void index_tile(LOCAL Index* index, GLOBAL const i64* offsets, i64 first, i64 stop, i64 row,
+INLINE void index_tile(LOCAL Index* index, GLOBAL const i64* offsets, int sequences, i64 row,
                        int rows) {
-    if (stop - first <= 2 * rows) {
-        for (int base = ITEM; base < stop - first; base += 4 * WG) {
-            i64 begins[4], ends[4];
-            UNROLL for (int k = 0; k < 4; k++) {
-                i64 sequence = MIN(first + base + k * WG, stop - 1);
-                begins[k] = offsets[sequence];
-                ends[k] = offsets[sequence + 1];
-            }
-            UNROLL for (int k = 0; k < 4; k++) {
-                int low = (int)MAX(begins[k] - row, 0), high = (int)MIN(ends[k] - row, rows);
-                if (base + k * WG < stop - first && low < high) {
-                    note_sequence(index, base + k * WG, low, high);
-                }
-            }
+    for (int base = ITEM; base < sequences; base += 4 * WG) {
+        i64 begins[4], ends[4];
+        UNROLL for (int k = 0; k < 4; k++) {
+            int number = MIN(base + k * WG, sequences - 1);
+            begins[k] = offsets[number];
+            ends[k] = offsets[number + 1];
         }
-        return;
-    }
-    // Most sequences here are empty, so ask for each row instead.
-    for (int low = ITEM; low < rows; low += WG) {
-        i64 sequence = first_from(offsets, first, stop, row + low + 1) - 1;
-        if (low == 0 || offsets[sequence] == row + low) {
-            int high = (int)MIN(offsets[sequence + 1] - row, rows);
-            note_sequence(index, (u32)(sequence - first), low, high);
+        UNROLL for (int k = 0; k < 4; k++) {
+            int low = (int)MAX(begins[k] - row, 0), high = (int)MIN(ends[k] - row, rows);
+            if (base + k * WG >= sequences || low >= high) continue;
+            ATOMIC_OR(&index->starts[low / 32], 1u << low % 32);
+            index->numbers[low] = (u16)(base + k * WG);
+            for (int mask = (low + 31) / 32; mask * 32 < high; mask++) index->carried[mask] = low;
         }
     }
 }
@@ -74,11 +58,21 @@ KERNEL map_tiles(ALIASED(a), ALIASED(b), IN(c), IN(offsets), IN(plan), OUT(statu
     i64 stop = cut_at(plan, tile + 1, tiles, sequences, rows).first;
     i64 first = above.first - (above.end > row);
     i64 earlier = above.end > row ? row - above.begin : 0;  // rows of `first` above the tile
-    bool single = stop - first == 1;
+    bool single = stop - first == 1, sparse = stop - first > 2 * MOST_ROWS;
     for (int mask = ITEM; mask < MASKS; mask += WG) index.starts[mask] = 0;
     BARRIER;
-    if (!single) index_tile(&index, offsets, first, stop, row, height);
+    if (!single && !sparse) index_tile(&index, offsets + first, (int)(stop - first), row, height);
     BARRIER;
+    // Among very many empty sequences, it is quicker to search for each row's.
+    for (int i = ITEM; sparse && i < count; i += WG) {
+        Spot at;
+        at.row = row + i / (int)tile_columns;
+        at.column = column + i % (int)tile_columns;
+        at.sequence = first_from(offsets, first, stop, at.row + 1) - 1;
+        at.position = at.row - offsets[at.sequence];
+        out[i] = produce(in, at);
+    }
+    if (sparse) return;
 #endif
 
     for (int base = ITEM; base < count; base += MAP_BATCH * WG) {
@@ -91,8 +85,7 @@ KERNEL map_tiles(ALIASED(a), ALIASED(b), IN(c), IN(offsets), IN(plan), OUT(statu
             spots[k].row = row + down;
             spots[k].column = NARROW ? 0 : column + (i - down * (int)tile_columns);
 #if RAGGED
-            int start = 0;
-            u32 number = 0;
+            int start = 0, number = 0;
             if (!single) {
                 u32 bits = index.starts[down >> 5] << (31 - (down & 31));
                 start = bits ? down - (int)LEADING_ZEROS(bits) : index.carried[down >> 5];

@@ -10,13 +10,25 @@ INLINE Unit produce(Inputs in, Spot at) {
     return UNITS(in.a)[row * in.width + at.column];
 }
 
-#elif defined(PAD_ROWS)  // a: rows of r units; b: the padding, if PAD_ROW. An output row is a sequence
+#elif defined(PAD_ROWS)  // a: rows of r pieces; b: the padding, if PAD_ROW
+// An output row is a whole padded sequence. So a unit can hold several pieces, even of narrow rows.
+#define PIECES (VECTOR_BYTES / PIECE_BYTES)
+typedef WORD(PIECE_BYTES) Piece;
 INLINE Unit produce(Inputs in, Spot at) {
     i64 begin = in.offsets[at.row] * in.r, end = in.offsets[at.row + 1] * in.r;
-    i64 source = (LEFT ? end - in.width : begin) + at.column;
-    Unit unit = PAD_ROW ? UNITS(in.b)[at.column % in.r] : repeated(in.p, in.q);
-    if (LEFT ? source >= begin : source < end) unit = UNITS(in.a)[source];
-    return unit;
+    i64 source = (LEFT ? end - in.width * PIECES : begin) + at.column * PIECES;
+    union {
+        Unit unit;
+        Piece pieces[PIECES];
+    } result;
+    result.unit = repeated(in.p, in.q);
+    UNROLL for (int k = 0; k < PIECES; k++) {
+        if (PAD_ROW) result.pieces[k] = ((GLOBAL const Piece*)in.b)[(at.column * PIECES + k) % in.r];
+        if (LEFT ? k >= begin - source : k < end - source) {
+            result.pieces[k] = ((GLOBAL const Piece*)in.a)[source + k];
+        }
+    }
+    return result.unit;
 }
 
 #elif defined(WINDOW_ROWS)  // a: rows of width / WINDOW units; r: the window's start

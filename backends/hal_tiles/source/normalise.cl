@@ -1,24 +1,14 @@
 // From a sequence's maximum and sum of exponentials to its softmax.
 
-// Replaces each sum by what `normalise` needs: its logarithm, or its inverse.
-INLINE States prepare(States states) {
-    EACH(v) {
-        ACC sum = states.e[v].sum;
-        ACC ready = LOGARITHM ? LOG(sum) : 1 / sum;
-        states.e[v].sum = sum == 0 ? 0 : sum == INFINITE ? NOT_A_NUMBER : ready;
-    }
-    return states;
-}
-
 INLINE CellWord normalise(CellWord word, States prepared) {
     Cell cell;
     cell.word = word;
+    ACC values[V];
     EACH(v) {
         ACC shifted = widen(cell.e[v]) - prepared.e[v].value;
-        ACC by = prepared.e[v].sum;
-        cell.e[v] = narrow(LOGARITHM ? shifted - by : EXP(shifted) * by);
+        values[v] = LOGARITHM ? shifted - prepared.e[v].sum : EXP(shifted) * prepared.e[v].sum;
     }
-    return cell.word;
+    return narrow_all(values).word;
 }
 
 // The rows of a tile whose sequences lie wholly in it are [inside.begin, inside.end).

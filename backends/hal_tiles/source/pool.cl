@@ -18,6 +18,7 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(status
     FROM_BITS(RESULT, pad, pad_bits)
     SHARED Word16 words[TILE_WORDS];
     SHARED States tree[TREE];
+    SHARED LongRanges longs;
     LOCAL const CellWord* cells = (LOCAL const CellWord*)words;
 
     i64 tile = (u32)GROUP / (u32)slices, slice = (u32)GROUP % (u32)slices;
@@ -33,6 +34,7 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(status
     i64 stop = cut_at(plan, tile + 1, tiles, sequences, rows).first;
     Source source = {x, factors, ids, status, id_limit};
     stage(words, source, w);
+    if (ITEM == 0) longs.count = 0;
 
     stop = MIN(stop, extra ? from + QUOTA : (above.first + 2 * QUOTA - 1) / QUOTA * QUOTA);
     if (!extra) from = above.first - (above.end > w.row);
@@ -41,20 +43,43 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(status
     i64 sequence = from + ITEM / COLUMNS;
     Range next = range_of(offsets, sequence, stop);
     BARRIER;
-    total_lower(tree, cells, w);
-    BARRIER;
-    total_upper(tree, w);
-    BARRIER;
 
     for (; sequence < stop; sequence += TEAMS) {
         Range range = next;
         next = range_of(offsets, sequence + TEAMS, stop);
         int low = (int)MAX(range.begin - w.row, 0), high = (int)MIN(range.end - w.row, w.rows);
-        States states = reduce_rows(cells, tree, w, column, low, high);
-        if (range.begin < w.row || range.end > w.row + w.rows) {
-            PARTIAL(tile, range.begin < w.row ? HEAD : TAIL, w.column + column) = states;
-        } else {
+        int side = side_of(range, w);
+        if (high - low > SHORT) {
+            if (column == 0) note_long(&longs, sequence, low, high, side);
+            continue;
+        }
+        States states = fold(cells, w, column, low, high - low, 0, -1);
+        if (side == WHOLE) {
             emit(out, index, sequence * width + w.column + column, states, high - low, pad);
+        } else {
+            PARTIAL(tile, side, w.column + column) = states;
+        }
+    }
+    BARRIER;
+
+    int count = longs.count;
+    total_lower(tree, cells, w, count ? w.rows : 0);
+    BARRIER;
+    total_upper((LOCAL State*)tree, count ? w.rows : 0);
+    BARRIER;
+    for (int i = ITEM; i < count * SCALARS; i += WG) {
+        int k = i / SCALARS, scalar = i % SCALARS, low = longs.low[k], high = longs.high[k];
+        if (scalar >= w.columns * V) continue;
+        State state = reduce_long((LOCAL const Staged*)words + scalar,
+                                  (LOCAL const State*)tree + scalar, w.row, low, high);
+        if (longs.side[k] == WHOLE) {
+            i64 at = (longs.sequence[k] * width + w.column) * V + scalar;
+            out[at] = result_of(state, high - low);
+#if INDEXED
+            index[at] = state.row;
+#endif
+        } else {
+            ((GLOBAL State*)&PARTIAL(tile, longs.side[k], w.column))[scalar] = state;
         }
     }
 }

@@ -11,23 +11,27 @@ typedef union {
     RESULT e[V];
 } Results;
 
+INLINE RESULT result_of(State state, i64 length) {
+    ACC value = state.value;
+#if REDUCE == EXPONENTIALS
+    value += LOG(state.sum);
+#elif FINISH == MEAN
+    value /= (ACC)length;
+#elif FINISH == ROOT
+    value /= SQRT((ACC)length);
+#endif
+#if WIDE_RESULT
+    return (RESULT)value;
+#else
+    return narrow(value);
+#endif
+}
+
 INLINE void emit(GLOBAL RESULT* out, GLOBAL i64* index, i64 at, States states, i64 length,
                  RESULT pad) {
     Results results;
     EACH(v) {
-        ACC value = states.e[v].value;
-#if REDUCE == EXPONENTIALS
-        value += LOG(states.e[v].sum);
-#elif FINISH == MEAN
-        value /= (ACC)length;
-#elif FINISH == ROOT
-        value /= SQRT((ACC)length);
-#endif
-#if WIDE_RESULT
-        results.e[v] = length ? (RESULT)value : pad;
-#else
-        results.e[v] = length ? narrow(value) : pad;
-#endif
+        results.e[v] = length ? result_of(states.e[v], length) : pad;
 #if INDEXED
         index[at * V + v] = length ? states.e[v].row : -1;
 #endif

@@ -1,8 +1,6 @@
 // Softmax of the sequences inside one tile, which are read and written once. Those that the
 // tile's edges cut leave their states for join_tiles and softmax_edges.
 
-#define SLOTS (ROWS / SHORT)  // two long sequences never start in the same SHORT rows
-
 KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(partial), OUT(out), i64 rows, i64 width,
                      i64 sequences, i64 tiles, i64 slices) {
     READS(T, x);
@@ -13,8 +11,7 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(partial), OUT(out), i64 r
     SHARED Word16 words[TILE_WORDS];
     SHARED States tree[TREE];
     SHARED States long_states[SLOTS * COLUMNS];
-    SHARED int long_low[SLOTS], long_high[SLOTS];
-    SHARED u32 long_count;
+    SHARED LongRanges longs;
     LOCAL CellWord* cells = (LOCAL CellWord*)words;
 
     i64 tile = (u32)GROUP / (u32)slices;
@@ -23,7 +20,7 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(partial), OUT(out), i64 r
     Cut below = cut_at(plan, tile + 1, tiles, sequences, rows);
     Source source = {x, 0, 0, 0, 0};
     stage(words, source, w);
-    if (ITEM == 0) long_count = 0;
+    if (ITEM == 0) longs.count = 0;
 
     int column = ITEM % COLUMNS;
     bool works = ITEM < TEAMS * COLUMNS && column < w.columns;
@@ -31,39 +28,51 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(partial), OUT(out), i64 r
     i64 stop = works ? below.first : 0;
     Range next = range_of(offsets, sequence, stop), inside = inside_of(above, below, w);
     BARRIER;
-    total_lower(tree, cells, w);
-    BARRIER;
-    total_upper(tree, w);
-    BARRIER;
 
     for (; sequence < stop; sequence += TEAMS) {
         Range range = next;
         next = range_of(offsets, sequence + TEAMS, stop);
         int low = (int)MAX(range.begin - w.row, 0), high = (int)MIN(range.end - w.row, w.rows);
-        States states = reduce_rows(cells, tree, w, column, low, high);
-        if (range.begin < w.row || range.end > w.row + w.rows) {
-            PARTIAL(tile, range.begin < w.row ? HEAD : TAIL, w.column + column) = states;
-        } else if (high - low <= SHORT) {
-            states = prepare(states);
-            for (int i = low * COLUMNS + column; i < high * COLUMNS; i += COLUMNS) {
-                cells[i] = normalise(cells[i], states);
-            }
-        } else {
-            long_states[low / SHORT * COLUMNS + column] = prepare(states);
-            if (column == 0) {
-                u32 k = ATOMIC_NEXT(&long_count);
-                long_low[k] = low;
-                long_high[k] = high;
-            }
+        int side = side_of(range, w);
+        if (high - low > SHORT) {
+            if (column == 0) note_long(&longs, sequence, low, high, side);
+            continue;
+        }
+        States states = fold(cells, w, column, low, high - low, 0, -1);
+        if (side != WHOLE) {
+            PARTIAL(tile, side, w.column + column) = states;
+            continue;
+        }
+        EACH(v) states.e[v] = prepare(states.e[v]);
+        for (int i = low * COLUMNS + column; i < high * COLUMNS; i += COLUMNS) {
+            cells[i] = normalise(cells[i], states);
         }
     }
     BARRIER;
 
-    int count = works ? long_count : 0;
-    for (int k = 0; k < count; k++) {
-        int low = long_low[k], high = long_high[k];
-        States states = long_states[low / SHORT * COLUMNS + column];
-        for (int i = low * COLUMNS + ITEM; i < high * COLUMNS; i += TEAMS * COLUMNS) {
+    // Totals that cover finished rows are wrong, and no long range uses them.
+    int count = longs.count;
+    total_lower(tree, cells, w, count ? w.rows : 0);
+    BARRIER;
+    total_upper((LOCAL State*)tree, count ? w.rows : 0);
+    BARRIER;
+    for (int i = ITEM; i < count * SCALARS; i += WG) {
+        int k = i / SCALARS, scalar = i % SCALARS;
+        if (scalar >= w.columns * V) continue;
+        State state = reduce_long((LOCAL const T*)words + scalar, (LOCAL const State*)tree + scalar,
+                                  w.row, longs.low[k], longs.high[k]);
+        if (longs.side[k] == WHOLE) {
+            ((LOCAL State*)long_states)[i] = prepare(state);
+        } else {
+            ((GLOBAL State*)&PARTIAL(tile, longs.side[k], w.column))[scalar] = state;
+        }
+    }
+    BARRIER;
+    for (int k = 0; k < (works ? count : 0); k++) {
+        if (longs.side[k] != WHOLE) continue;
+        States states = long_states[k * COLUMNS + column];
+        int end = longs.high[k] * COLUMNS;
+        for (int i = longs.low[k] * COLUMNS + ITEM; i < end; i += TEAMS * COLUMNS) {
             cells[i] = normalise(cells[i], states);
         }
     }

@@ -1,4 +1,4 @@
-// Softmax of the sequences that cross tiles, once join_tiles has their totals.
+// Softmax of the sequences that cross tiles, once join_tiles has prepared their totals.
 
 #define EDGE_BATCH (CELL_BYTES < 8 ? 16 : 8)
 
@@ -10,7 +10,7 @@ INLINE void normalise_rows(GLOBAL const CellWord* x, GLOBAL CellWord* out, i64 w
         UNROLL for (int k = 0; k < EDGE_BATCH; k++) {
             if (base + k * TEAMS < high) batch[k] = x[(base + k * TEAMS) * width];
         }
-        States states = prepare(*total);
+        States states = *total;
         UNROLL for (int k = 0; k < EDGE_BATCH; k++) {
             if (base + k * TEAMS < high) out[(base + k * TEAMS) * width] = normalise(batch[k], states);
         }

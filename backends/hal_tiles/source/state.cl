@@ -17,19 +17,36 @@ INLINE State nothing(void) {
     return state;
 }
 
-INLINE State merge(State a, State b) {
-    bool swap = b.value > a.value;
-    State high = swap ? b : a, low = swap ? a : b;
-    high.sum += low.sum * EXP(low.value - high.value);
-    return high;
+INLINE State lift(ACC value, i64 row) {
+    State state;
+    state.value = FMAX(MIN(value, LARGEST), -LARGEST);
+    state.sum = EXP(value - state.value);
+    return state;
 }
+
+INLINE State merge(State a, State b) {
+    bool rises = b.value > a.value;
+    ACC gap = b.value - a.value;
+    a.sum = (rises ? b.sum : a.sum) + (rises ? a.sum : b.sum) * EXP(rises ? -gap : gap);
+    a.value = rises ? b.value : a.value;
+    return a;
+}
+
+#ifdef LOGARITHM
+// Replaces the sum by what a softmax needs: its logarithm, or its inverse.
+INLINE State prepare(State state) {
+    ACC sum = state.sum, ready = LOGARITHM ? LOG(sum) : 1 / sum;
+    state.sum = sum == 0 ? 0 : sum == INFINITE ? NOT_A_NUMBER : ready;
+    return state;
+}
+#endif
 
 #else
 typedef struct {
-    ACC value;
 #if INDEXED
     i64 row;
 #endif
+    ACC value;
 } State;
 
 INLINE State lift(ACC value, i64 row) {
@@ -48,13 +65,17 @@ INLINE bool beats(ACC b, ACC a) { return (REDUCE == GREATEST ? b > a : b < a) ||
 INLINE State merge(State a, State b) {
 #if REDUCE == ADD
     a.value += b.value;
-    return a;
 #elif INDEXED
     bool tie = a.value == b.value || (a.value != a.value && b.value != b.value);
-    return (tie ? b.row < a.row : beats(b.value, a.value)) ? b : a;
+    bool wins = tie ? b.row < a.row : beats(b.value, a.value);
+    a.value = wins ? b.value : a.value;
+    a.row = wins ? b.row : a.row;
+#elif PTX >= 800 && SINGLE
+    a.value = REDUCE == GREATEST ? max_or_nan(a.value, b.value) : min_or_nan(a.value, b.value);
 #else
-    return beats(b.value, a.value) ? b : a;
+    a.value = beats(b.value, a.value) ? b.value : a.value;
 #endif
+    return a;
 }
 #endif
 

@@ -1,8 +1,8 @@
 // A tile of ROWS rows by COLUMNS vectors in local memory, and reductions over ranges of its rows.
 //
-// Above the rows stand two levels of totals, of FAN and of FAN * FAN rows each. One work-item can
-// therefore reduce any range in a few dozen steps, so long and short sequences take the same path,
-// and nothing depends on how many lanes run together.
+// A work-item reduces a short range directly. If the tile has long ones, the group first builds two
+// levels of totals, of FAN and of FAN * FAN rows each, from which one work-item reduces any range
+// in a few dozen steps. Nothing depends on how many lanes run together.
 
 #define DENSE 0     // the rows of x
 #define GATHERED 1  // x[ids[r]], times factors[r] if SCALED
@@ -27,6 +27,7 @@ typedef union {
 #define LOWER (ROWS / FAN)
 #define UPPER (LOWER / FAN)
 #define TREE ((LOWER + UPPER) * COLUMNS)
+#define SCALARS (COLUMNS * V)
 #define SHORT (2 * FAN)  // ranges up to this length skip the totals
 #define BATCH MAX(MIN(CELLS / WG, 8), 1)
 #define WORD_BATCH MAX(MIN(TILE_WORDS / WG, 8), 1)
@@ -150,45 +151,69 @@ INLINE States fold(LOCAL const CellWord* tile, Window w, int column, int first, 
     return states;
 }
 
-// Call after a barrier, and follow with one. Neighbouring work-items start at different rows of
-// their blocks, or they would all hit one bank of local memory.
-INLINE void total_lower(LOCAL States* tree, LOCAL const CellWord* tile, Window w) {
-    for (int i = ITEM; i < w.rows / FAN * COLUMNS; i += WG) {
+// The long ranges of a tile, in no particular order.
+#define SLOTS (ROWS / SHORT)
+typedef struct {
+    i64 sequence[SLOTS];
+    u16 low[SLOTS], high[SLOTS];
+    u8 side[SLOTS];  // HEAD, TAIL or WHOLE
+    u32 count;
+} LongRanges;
+
+#define WHOLE 2
+
+INLINE void note_long(LOCAL LongRanges* ranges, i64 sequence, int low, int high, int side) {
+    u32 k = ATOMIC_NEXT(&ranges->count);
+    ranges->sequence[k] = sequence;
+    ranges->low[k] = (u16)low;
+    ranges->high[k] = (u16)high;
+    ranges->side[k] = (u8)side;
+}
+
+// Neighbouring work-items start at different rows of their blocks, or they would all hit one bank
+// of local memory.
+INLINE void total_lower(LOCAL States* tree, LOCAL const CellWord* tile, Window w, int rows) {
+    for (int i = ITEM; i < rows / FAN * COLUMNS; i += WG) {
         tree[i] = fold(tile, w, i % COLUMNS, i / COLUMNS * FAN, FAN, i / COLUMNS, FAN - 1);
     }
 }
 
-INLINE void total_upper(LOCAL States* tree, Window w) {
-    for (int i = ITEM; i < w.rows / (FAN * FAN) * COLUMNS; i += WG) {
-        int block = i / COLUMNS;
-        States states = no_states();
+// From here on few work-items are busy, so each takes one element of a row instead of a vector.
+INLINE void total_upper(LOCAL State* tree, int rows) {
+    for (int i = ITEM; i < rows / (FAN * FAN) * SCALARS; i += WG) {
+        int block = i / SCALARS;
+        State state = nothing();
         UNROLL for (int j = 0; j < FAN; j++) {
             int below = block * FAN + ((j + block) & (FAN - 1));
-            states = merge_states(states, tree[below * COLUMNS + i % COLUMNS]);
+            state = merge(state, tree[below * SCALARS + i % SCALARS]);
         }
-        tree[LOWER * COLUMNS + i] = states;
+        tree[LOWER * SCALARS + i] = state;
     }
 }
 
-INLINE States merge_totals(States states, LOCAL const States* level, int low, int high) {
-    for (int i = low; i < high; i++) states = merge_states(states, level[i * COLUMNS]);
-    return states;
+INLINE State merge_totals(State state, LOCAL const State* level, int low, int high) {
+    for (int i = low; i < high; i++) state = merge(state, level[i * SCALARS]);
+    return state;
 }
 
-INLINE States reduce_rows(LOCAL const CellWord* tile, LOCAL const States* tree, Window w,
-                          int column, int low, int high) {
+INLINE State merge_rows(State state, LOCAL const Staged* tile, i64 row, int low, int high) {
+    for (int i = low; i < high; i++) state = merge(state, lift(unstage(tile[i * SCALARS]), row + i));
+    return state;
+}
+
+// `tile` and `tree` point at the wanted column.
+INLINE State reduce_long(LOCAL const Staged* tile, LOCAL const State* tree, i64 row, int low,
+                         int high) {
     int first = (low + FAN - 1) / FAN, last = high / FAN;
-    bool brief = high - low <= SHORT;
-    States states = fold(tile, w, column, low, (brief ? high : first * FAN) - low, 0, -1);
-    if (brief) return states;
+    State state = merge_rows(nothing(), tile, row, low, first * FAN);
     int upper_first = (first + FAN - 1) / FAN, upper_last = last / FAN;
     if (upper_first < upper_last) {
-        states = merge_totals(states, tree + column, first, upper_first * FAN);
-        states = merge_totals(states, tree + LOWER * COLUMNS + column, upper_first, upper_last);
+        state = merge_totals(state, tree, first, upper_first * FAN);
+        state = merge_totals(state, tree + LOWER * SCALARS, upper_first, upper_last);
         first = upper_last * FAN;
     }
-    states = merge_totals(states, tree + column, first, last);
-    return merge_states(states, fold(tile, w, column, last * FAN, high - last * FAN, 0, -1));
+    state = merge_totals(state, tree, first, last);
+    return merge_rows(state, tile, row, last * FAN, high);
 }
 
 // The work-items form TEAMS teams, each of which takes one sequence at a time.
@@ -205,4 +230,8 @@ INLINE Range range_of(GLOBAL const i64* offsets, i64 sequence, i64 stop) {
         range.end = offsets[sequence + 1];
     }
     return range;
+}
+
+INLINE int side_of(Range range, Window w) {
+    return range.begin < w.row ? HEAD : range.end > w.row + w.rows ? TAIL : WHOLE;
 }
