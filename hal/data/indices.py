@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 
 from hal.runtime.dtypes import INT64
 from hal.runtime.place import Place, worker_of
+from hal.runtime.threads import parallel_for
 
 if TYPE_CHECKING:
     from hal.data.tensor import Tensor
 
 T = TypeVar("T")
 Int64s = NDArray[np.int64]
+PIECE = 1 << 17
+"""Threads go through long offsets in pieces of this many, which stay in the cache."""
 _DERIVED_KEPT = 16
 
 
@@ -48,7 +51,17 @@ class Indices:
         return self.derived("lengths", lambda: Indices(np.diff(self.values))).values
 
     def longest(self) -> int:
-        return self.derived("longest", lambda: int(self.lengths().max(initial=0)))
+        return self.derived("longest", self._find_longest)
+
+    def _find_longest(self) -> int:
+        found = [0]
+
+        def look(piece: int) -> None:
+            part = self.values[piece * PIECE : (piece + 1) * PIECE + 1]
+            found.append(int((part[1:] - part[:-1]).max(initial=0)))
+
+        parallel_for(-(-len(self.values) // PIECE), look)
+        return max(found)
 
     def _upload(self, place: Place) -> Tensor:
         from hal.data import access, creation, transfer

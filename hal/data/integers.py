@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hal.data.indices import Int64s
+from hal.data.indices import PIECE, Int64s
 from hal.errors import LoDError
 from hal.memory.allocation import Span
 from hal.runtime.threads import parallel_for
-
-_PIECE = 1 << 17  # copied and checked while it is in the cache
 
 
 def host_array(data: Any) -> NDArray[Any]:
@@ -91,9 +89,9 @@ def checked_offsets(data: Any, level: int) -> Int64s:
     offsets = np.empty(len(source), np.int64)
 
     def copy_and_check(piece: int) -> None:
-        start = piece * _PIECE
-        part = offsets[start : start + _PIECE + 1]
-        part[:] = source[start : start + _PIECE + 1]
+        start = piece * PIECE
+        part = offsets[start : start + PIECE + 1]
+        part[:] = source[start : start + PIECE + 1]
         if (falls := part[1:] < part[:-1]).any():
             i = int(falls.argmax()) + 1
             raise LoDError(
@@ -101,5 +99,5 @@ def checked_offsets(data: Any, level: int) -> Int64s:
                 "before it; offsets never decrease (for lengths, use LoD.from_lengths)"
             )
 
-    parallel_for(-(-len(source) // _PIECE), copy_and_check)
+    parallel_for(-(-len(source) // PIECE), copy_and_check)
     return offsets

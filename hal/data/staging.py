@@ -8,8 +8,10 @@ piece. These functions run as queued kernels, and are done with the pageable mem
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 SMALLEST_PIECE = 2 << 20
 LARGEST_PIECE = 8 << 20
 _THREADS = 12
+_NAP = 150e-6  # seconds
 UNWAITED_BYTES = 2 * LARGEST_PIECE
 """An upload of up to this size has a buffer for each piece, so it does not wait for its queue."""
 
@@ -37,7 +40,7 @@ class _Pieces:
     """One copy's pieces, and its pinned buffers with the markers of their last transfers."""
 
     def __init__(self, context: Context, kernel: str, nbytes: int, buffers_each: int) -> None:
-        self._context, self._nbytes = context, nbytes
+        self._context = context
         self._copy = table.copy_task(kernel, context.place).function
         self._lock = threading.Lock()  # a plugin gets one call at a time
         self._threads = min(settings.thread_count(), _THREADS) if nbytes > SMALLEST_PIECE else 1
@@ -45,7 +48,10 @@ class _Pieces:
         self._step = min(max(-(-nbytes // buffers), SMALLEST_PIECE), LARGEST_PIECE, nbytes)
         if (limit := context.pinned_allocator.limit) is not None:
             self._step = min(self._step, max(limit // (4 * buffers), 1 << 10))
-        self._count = -(-nbytes // self._step)
+        self._cuts = _cuts(
+            nbytes, self._step, self._threads if nbytes > buffers * self._step else 0
+        )
+        self._count = len(self._cuts) - 1
         self._idle: deque[tuple[Tensor, Any]] = deque(
             (access.scratch(context, (self._step,), BYTE, pinned=True), None)
             for _ in range(min(buffers, self._count))
@@ -58,9 +64,8 @@ class _Pieces:
             buffer, marker = self._idle.popleft()
             if marker is not None:
                 self.wait(marker)
-            start = i * self._step
-            piece = buffer._bytes(0, min(self._step, self._nbytes - start))
-            self._idle.append((buffer, move(piece, start)))
+            start, stop = self._cuts[i : i + 2]
+            self._idle.append((buffer, move(buffer._bytes(0, stop - start), start)))
 
         spread(self._count, one, self._threads)
 
@@ -71,8 +76,18 @@ class _Pieces:
 
     def wait(self, marker: Any) -> None:
         events = self._context._queue.events
-        # A thread that spins would keep the GIL from the others.
-        poll_until(lambda: events.driver_query(marker), spin=self._count == 1)
+        if self._count == 1:
+            poll_until(lambda: events.driver_query(marker))
+            return
+        while not events.driver_query(marker):
+            time.sleep(_NAP)  # a thread that spins would keep the GIL from the others
+
+
+def _cuts(nbytes: int, step: int, ramp: int) -> list[int]:
+    """The pieces' bounds. Those at each end are short, as the bus idles while they are moved."""
+    edge = list(accumulate((max(step * i // ramp & -256, 256) for i in range(1, ramp)), initial=0))
+    middle = range(edge[-1], nbytes - edge[-1], step)
+    return [*edge[:-1], *middle, *(nbytes - cut for cut in reversed(edge))]
 
 
 def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:

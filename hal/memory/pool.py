@@ -188,7 +188,8 @@ class Pool:
 
     def _give_back(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            if block.free and block.whole and _ready(block, None, 0):
+            # Asking every block lets it forget finished queues, which it would keep alive.
+            if block.free and _ready(block, None, 0) and block.whole:
                 self._blocks.remove(block)
                 self.reserved -= block.size
                 # Last, as the chunk must not serve again even if this is cut short. A lost

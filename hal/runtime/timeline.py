@@ -136,9 +136,7 @@ class Timeline:
             del self.gates[gate]
 
 
-def poll_until(
-    condition: Callable[[], bool], deadline: float | None = None, spin: bool = True
-) -> None:
+def poll_until(condition: Callable[[], bool], deadline: float | None = None) -> None:
     """Wait for a driver by asking it: a blocking call would ignore Ctrl-C and the deadline."""
     start = time.monotonic()
     while not condition():
@@ -146,7 +144,7 @@ def poll_until(
             _time_left(deadline)
         # Spin at first, as the shortest sleep is longer than most kernels. Then oversleep
         # by a small share of the time already waited.
-        if (waited := time.monotonic() - start) > 500e-6 or not spin:
+        if (waited := time.monotonic() - start) > 2e-3:
             time.sleep(min(waited / 256, 2e-3))
 
 

@@ -78,7 +78,7 @@ class GpuDevice(Device):
 
         return launch
 
-    position = staticmethod(address)  # type: ignore[assignment]
+    position = staticmethod(address)
 
     def download(self, context: Any, dst: Tensor, src: Tensor) -> None:
         copies.memcpy_d2h(context, dst, src)
