@@ -1,7 +1,7 @@
 """Devices, queues, memory and ragged (LoD) data, on CUDA, ROCm, OpenCL and the CPU."""
 
 from hal.data.tensor import Tensor  # isort: skip  (first: the data modules import each other)
-from hal import interop, kernels, ops
+from hal import interop, kernels, ops, plugin
 from hal.data.batches import concatenate
 from hal.data.creation import empty, full, ragged, tensor, zeros
 from hal.data.lod import LoD
@@ -66,6 +66,7 @@ __all__ = [
     "load",
     "ops",
     "places",
+    "plugin",
     "ragged",
     "save",
     "tensor",
