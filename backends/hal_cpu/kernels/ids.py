@@ -8,7 +8,7 @@ import numpy as np
 
 from hal.plugin import Context, Tensor, host_view, scratch
 from hal_cpu.kernels import tiles
-from hal_cpu.simd import Buffer, Value, Variable, choose, constant, kernel, loop, minimum
+from hal_cpu.simd import Buffer, Value, Variable, choose, constant, kernel, loop, minimum, when
 
 _TILE = 1 << 16
 _FEW_TOKENS = 32
@@ -79,7 +79,10 @@ def _count(
         for i in loop(base, base + stride):
             counts[i] = 0
     for position in loop(part * share, minimum((part + 1) * share, ids.values.size)):
-        counts.prefetch(base + ids.peek(position + 32))
+        with when(stride > _TILE):  # too many counts to stay cached
+            counts.prefetch(base + ids.peek(position + 48))
+            if order is not None:
+                order.prefetch(counts[base + ids.at(minimum(position + 16, ids.values.size - 1))])
         group = base + ids.at(position)
         count = counts[group]
         counts[group] = count + 1

@@ -26,9 +26,10 @@ class Rows(NamedTuple):
     """A kernel's argument: rows of `width` words. With a Fixed width, a vector holds several."""
 
     width: Any
+    lanes: int
 
     def copy(self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value) -> None:
-        lanes, narrow = self._lanes(), isinstance(self.width, Fixed)
+        lanes, narrow = self.lanes, isinstance(self.width, Fixed)
         target, start = row * self.width, source * self.width
         for i in loop(0, count * self.width, lanes, once=narrow):
             out.store(target + i, x.load(start + i, lanes))
@@ -43,7 +44,7 @@ class Rows(NamedTuple):
         if isinstance(self.width, Fixed):
             # Shuffles from a whole register are cheap; from an odd-sized vector they are not.
             whole = x.load(source * self.width, 1 << (self.width - 1).bit_length())
-            vector = whole.pick(lane % self.width for lane in range(self._lanes()))
+            vector = whole.pick(lane % self.width for lane in range(self.lanes))
             for i in loop(row * self.width, (row + count) * self.width, vector.lanes, once=True):
                 out.store(i, vector)
         else:
@@ -53,7 +54,7 @@ class Rows(NamedTuple):
     def reverse(self, out: Buffer, row: Value, x: Buffer, end: Value, count: Value) -> None:
         width = self.width
         if isinstance(width, Fixed):
-            rows = tiles.rows_per_vector(width)
+            rows = self.lanes // width
             order = [r * width + c for r in reversed(range(rows)) for c in range(width)]
             for j in loop(0, count, rows, once=True):
                 out.store(
@@ -63,14 +64,20 @@ class Rows(NamedTuple):
             for j in loop(0, count):
                 self.copy_one(out, row + j, x, end - j - 1)
 
-    def _lanes(self) -> int:
+    def prefetch(self, x: Buffer, row: Value) -> None:
+        start = row * self.width
         if isinstance(self.width, Fixed):
-            return tiles.rows_per_vector(self.width) * self.width
-        return _VECTOR_BYTES
+            x.prefetch(start)
+        else:
+            for i in loop(start, start + minimum(self.width, _PREFETCH_BYTES), _VECTOR_BYTES):
+                x.prefetch(i)
 
 
-def _layout(x: Tensor, out: Tensor) -> tuple[Rows, np.dtype[Any], int]:
-    """The rows of `x`, the dtype of their words, and how many of them make a tile."""
+def _layout(x: Tensor, out: Tensor, longest: int = 1 << 62) -> tuple[Rows, np.dtype[Any], int]:
+    """The rows of `x`, the dtype of their words, and how many of them make a tile.
+
+    No span has more than `longest` rows.
+    """
     nbytes = tiles.width_of(x) * x.dtype.itemsize
     word, tile_rows = min(nbytes & -nbytes, 8), max(1, tiles.TILE_BYTES // nbytes)
     if (
@@ -78,8 +85,10 @@ def _layout(x: Tensor, out: Tensor) -> tuple[Rows, np.dtype[Any], int]:
         and nbytes // word <= _NARROW_WORDS
         and out.size >= tiles.SPECIAL_SIZE
     ):
-        return Rows(Fixed(nbytes // word)), _WORDS[word], tile_rows
-    return Rows(nbytes), _WORDS[1], tile_rows
+        width = nbytes // word
+        rows = min(tiles.rows_per_vector(width), 1 << (longest - 1).bit_length())
+        return Rows(Fixed(width), Fixed(rows * width)), _WORDS[word], tile_rows
+    return Rows(nbytes, Fixed(_VECTOR_BYTES)), _WORDS[1], tile_rows
 
 
 def _pad_row(pad: Any, x: Tensor, word: np.dtype[Any]) -> Any:
@@ -128,8 +137,8 @@ def _copy_rows(
 def pad_rows(
     context: Context, x: Tensor, offsets: Tensor, pad: Any, left: bool, out: Tensor
 ) -> None:
-    rows, word, tile_rows = _layout(x, out)
     count, length = out.shape[:2]
+    rows, word, tile_rows = _layout(x, out, length)
     args = (x, word), offsets, _pad_row(pad, x, word), bool(left), length, (out, word)
     _pad_rows(tiles.count_tiles(count * length, tile_rows), tile_rows, rows, *args)
 
@@ -151,6 +160,9 @@ def _pad_rows(
     out = out.until(bottom * rows.width)
     for s in loop(top // length, (bottom - 1) // length + 1):
         base, count = s * length, offsets[s + 1] - offsets[s]
+        with when(length < 4):  # so few rows of each sequence make no stream
+            later = minimum(s + 8, offsets.size - 2)
+            rows.prefetch(x, offsets[later + 1] - length if left else offsets[later])
         first, last = maximum(base, top), minimum(base + length, bottom)
         start = base + length - count if left else base  # where row 0 belongs, even if cut off
         edge = minimum(maximum(start if left else start + count, first), last)
@@ -165,8 +177,8 @@ def _pad_rows(
 def window_rows(
     context: Context, x: Tensor, offsets: Tensor, start: int, pad: Any, out: Tensor
 ) -> None:
-    rows, word, tile_rows = _layout(x, out)
     window = out.shape[1]
+    rows, word, tile_rows = _layout(x, out, window)
     batch = Batch(offsets, max(1, tile_rows // window))
     args = (x, word), int(start), window, _pad_row(pad, x, word), (out, word)
     _window_rows(batch.count(x.shape[0]), batch, rows, *args)
@@ -190,10 +202,11 @@ def _window_rows(
         for row in loop(top, bottom):
             base, source = row * window, row + start
             first, last = (minimum(maximum(end - source, 0), window) for end in ends)
-            with when(start < 0):
+            with when(first > 0):
                 rows.repeat(out, base, pad, constant(0), first)
             rows.copy(out, base + first, x, source + first, last - first)
-            rows.repeat(out, base + last, pad, constant(0), window - last)
+            with when(last < window):
+                rows.repeat(out, base + last, pad, constant(0), window - last)
 
 
 def gather(context: Context, table: Tensor, ids: Tensor, out: Tensor) -> None:
@@ -213,10 +226,5 @@ def _gather(
     bottom = minimum(top + tile_rows, ids.values.size)
     out = out.until(bottom * rows.width)
     for row in loop(top, bottom):
-        later = ids.peek(row + ahead) * rows.width
-        if isinstance(rows.width, Fixed):
-            table.prefetch(later)
-        else:
-            for i in loop(later, later + minimum(rows.width, _PREFETCH_BYTES), _VECTOR_BYTES):
-                table.prefetch(i)
+        rows.prefetch(table, ids.peek(row + ahead))
         rows.copy_one(out, row, table, ids.at(row))

@@ -74,10 +74,12 @@ class _Pool(Reduction):
             return spot.read(x).to(self.dtype)
         layout = spot.layout
         if spot.leads:
-            later = ids.peek(spot.row + minimum(layout.block_rows, 32))
+            later = ids.peek(spot.row + minimum(layout.block_rows, 32 if layout.lanes < 32 else 16))
             x.prefetch(later * layout.width + spot.column, layout.lanes)
         values: Value = x.load(ids.at(spot.row) * layout.width + spot.column, layout.lanes)
-        return values.to(self.dtype) if weights is None else values * weights[spot.row]
+        if weights is not None:
+            values *= weights[spot.row]
+        return values.to(self.dtype)
 
     def conclude(self, state: State, own: Spot, start: Value, length: Value) -> State:
         own.write(self.out, where(length > 0, self.result(state, length), self.args.pad))

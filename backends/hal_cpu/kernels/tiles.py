@@ -64,10 +64,11 @@ class Batch(NamedTuple):
             yield s, maximum(self.offsets[s], tile.top), minimum(self.offsets[s + 1], tile.bottom)
 
     def length(self, s: Value) -> Value:
-        return self.offsets[s + 1] - self.offsets[s]  # type: ignore[no-any-return]
+        offsets: Buffer = self.offsets
+        return offsets[s + 1] - offsets[s]
 
     def is_cut(self, s: Value) -> Value:
-        return self.length(s) > self.tile_rows
+        return self.length(s) > self.tile_rows  # type: ignore[no-any-return]
 
     def tiles_of(self, s: Value) -> tuple[Value, Value]:
         """The tiles that hold the pieces of a cut sequence."""

@@ -14,15 +14,14 @@ from typing import Any
 import numpy as np
 
 from hal.plugin import Tensor, address, parallel_for
-from hal_cpu.simd.control import loop
+from hal_cpu.simd.control import Variable, loop_while
 from hal_cpu.simd.forks import compiling
 from hal_cpu.simd.memory import Buffer
 from hal_cpu.simd.values import INT64, Target, Value, constant
 
 Compiled = Callable[..., None]
 
-# Threads take runs of tiles: enough to even out, and few enough to leave the GIL alone.
-_RUNS = 64
+_MOST_THREADS = 256
 
 
 class Fixed(int):
@@ -39,14 +38,17 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
     variants: dict[Any, Compiled] = {}
 
     def run(tiles: int, *args: Any) -> None:
-        words = array.array("q")
+        words = array.array("q", [0])  # the next tile to take, then the arguments
         kinds = _pack(args, words)
         if kinds not in variants:
             with compiling:
                 if kinds not in variants:
                     variants[kinds] = _compile(body, kinds)
-        compiled, packed, runs = variants[kinds], words.buffer_info()[0], min(tiles, _RUNS)
-        parallel_for(runs, lambda i: compiled(packed, i * tiles // runs, (i + 1) * tiles // runs))
+        compiled, packed = variants[kinds], words.buffer_info()[0]
+        # A thread takes tiles until none is left, so it needs the GIL only once.
+        parallel_for(
+            min(tiles, _MOST_THREADS), lambda _: words[0] >= tiles or compiled(packed, tiles)
+        )
 
     return functools.update_wrapper(run, body)
 
@@ -90,27 +92,30 @@ def _unpack(kinds: tuple[tuple[Any, ...], ...], words: Iterator[Value]) -> Itera
             yield detail
 
 
-def _entry(packed: int, first: int, last: int) -> None:
-    run_tiles(packed, first, last)  # type: ignore[name-defined]  # noqa: F821 (see _compile)
+def _entry(packed: int, tiles: int) -> None:
+    run_tiles(packed, tiles)  # type: ignore[name-defined]  # noqa: F821 (see _compile)
 
 
 def _compile(body: Callable[..., None], kinds: Any) -> Compiled:
     import numba
     from numba.extending import intrinsic
 
-    signature = numba.void(numba.int64, numba.int64, numba.int64)
+    signature = numba.void(numba.int64, numba.int64)
 
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         triple, _, features = context.codegen().magic_tuple()
         Target.builder = builder
         Target.converts_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
-        packed, first, last = (Value([arg], INT64) for arg in args)
-        values = list(_unpack(kinds, (packed + 8 * i for i in itertools.count())))
-        for tile in loop(first, last):
-            body(tile, *values)
+        packed, tiles = (Value([arg], INT64) for arg in args)
+        values = list(_unpack(kinds, (packed + 8 * i for i in itertools.count(1))))
+        counter = Buffer.at(packed, constant(1), INT64)
+        tile = Variable(counter.increment(0))
+        for _ in loop_while(lambda: tile.value < tiles):
+            body(tile.value, *values)
+            tile.value = counter.increment(0)
         return context.get_dummy_value()
 
-    run_tiles = intrinsic(lambda typing, packed, first, last: (signature, emit))
+    run_tiles = intrinsic(lambda typing, packed, tiles: (signature, emit))
     function = types.FunctionType(_entry.__code__, {"__name__": __name__, "run_tiles": run_tiles})
     # Numba names its cache files after the function. It watches only this source file, and
     # processes that add variants to one index at once can swap their code. A name for each

@@ -111,6 +111,12 @@ class Buffer:
 
         choose(self._holds(index, bits.lanes), lambda: self._put_bits(index, bits), at_edge, True)
 
+    def increment(self, index: Index) -> Value:
+        """Add 1 atomically, and give the integer as it was."""
+        (address,) = self._parts(index, 0)
+        one = constant(1, self.dtype)
+        return one.each(lambda part: Target.builder.atomic_rmw("add", address, part, "monotonic"))
+
     def prefetch(self, index: Value, lanes: int = 1) -> None:
         """Ask for these elements early. Any index is safe."""
         read, keep, data = (constant(flag, np.int32).ir for flag in (0, 3, 1))

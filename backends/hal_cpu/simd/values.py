@@ -200,8 +200,8 @@ def alike(a: Any, b: Any, lanes: int = 0) -> tuple[Value, Value]:
     return a.repeat(lanes), b.repeat(lanes)
 
 
-def where(condition: Value, a: Any, b: Any) -> Value:
-    a, b = alike(a, b, condition.lanes)
+def where(condition: Value, then: Any, otherwise: Any) -> Value:
+    a, b = alike(then, otherwise, condition.lanes)
     select = Target.builder.select
     if condition.lanes:
         return condition.repeat(a.lanes).each(select, a, b, dtype=a.dtype)
