@@ -35,5 +35,6 @@ _KERNELS = (
 def register(backend: str) -> None:
     for kernel in _KERNELS:
         implement(kernel.__name__, kernel, backend=backend)
+    register_kernel("weighted_sum", backend, writes=(3,), queued=True)(weighted.weighted_sum)
     fused = register_kernel("weighted_sum_grad", backend, writes=(4, 5), queued=True)
     fused(weighted.weighted_sum_grad)

@@ -47,8 +47,8 @@ class Geometry:
         # A tile leaves two states a column, so it must be tall for scratch memory to be small.
         least_rows = 256 if state > 2 * dtype.itemsize else 128
         columns = tuning.slice_bytes * 128 // least_rows // cell
-        if self.width <= 2 * columns and self.width % columns:
-            columns *= 2  # slices of such a row would not be aligned
+        if self.width % columns:
+            columns *= 2  # slices will straddle cache lines, which costs wide ones less
         per_cell = cell + self.states_bytes / 4  # with the totals above it
         fitting = int((device.local_bytes - 4096) / per_cell)
         columns = max(min(columns, self.group, fitting // least_rows), 1)
@@ -71,7 +71,7 @@ class Geometry:
             "STATES_ALIGNMENT": min(self.states_bytes, WORD),
             "ROWS": self.rows,
         }
-        whole_rows = source == "DENSE" and self.slices == 1
+        whole_rows = source == "DENSE" and not scaled and self.slices == 1
         self._tile_macros = {
             "SOURCE": source,
             "SCALED": scaled,

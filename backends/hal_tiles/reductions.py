@@ -24,10 +24,11 @@ class _Pooling:
         mode: str,
         result: DType,
         ids: DType | None,
-        scaled: bool,
+        factors: str | None,
         indexed: bool,
     ) -> None:
-        source = "GATHERED" if ids is not None else "PRODUCT" if scaled else "DENSE"
+        source = "GATHERED" if ids is not None else "PRODUCT" if factors == "each" else "DENSE"
+        scaled = factors is not None
         self.geometry = geometry = Geometry(
             device, dtype, width, aligned, mode, indexed=indexed, source=source, scaled=scaled
         )
@@ -79,16 +80,17 @@ def pool(
 ) -> None:
     """Pool the rows of `x`, or those that `ids` picks.
 
-    `factors` has one number for each id, or without ids the shape of `x`.
+    `factors` has one number for each pooled row, or without ids perhaps the shape of `x`.
     """
     device: Device = context.device
     limit, sequences = x.shape[0], out.shape[0]
     bits = device.position(x) | device.position(out)
-    if ids is None and factors is not None:
-        bits |= device.position(factors)
+    scaling = None if factors is None else "rows"
+    if ids is None and factors is not None and factors.size > limit:
+        bits, scaling = bits | device.position(factors), "each"
     id_dtype = None if ids is None else ids.dtype
     key = (x.dtype, x.size // limit, alignment(bits), mode, out.dtype, id_dtype)
-    variant = (*key, factors is not None, index is not None)
+    variant = (*key, scaling, index is not None)
     recipe: _Pooling | None = device.recipes.get(variant)
     if recipe is None:
         recipe = device.recipes[variant] = _Pooling(device, *variant)

@@ -1,4 +1,4 @@
-"""The fused backward pass of a weighted sum, which `hal.interop.torch` uses if it is there."""
+"""A weighted sum of rows and its fused gradients, which `hal.interop.torch` uses if it can."""
 
 from __future__ import annotations
 
@@ -8,9 +8,15 @@ from hal.plugin import Tensor
 from hal_tiles.device import Device
 from hal_tiles.elements import alignment, element_macros, float_accumulator
 from hal_tiles.mapping import positions
+from hal_tiles.reductions import pool
 
 _BATCH = 4
 _MOST_LANES = 32
+
+
+def weighted_sum(context: Any, x: Tensor, weights: Tensor, offsets: Tensor, out: Tensor) -> None:
+    """Row i of `out` is the sum of `weights[r] * x[r]` over sequence i."""
+    pool(context, x, None, weights, offsets, "sum", 0, None, out)
 
 
 def weighted_sum_grad(

@@ -44,6 +44,12 @@ struct alignas(16) Word16 {
 
 #ifdef __CUDA_ARCH__
 #define PTX __CUDA_ARCH__
+#if PTX >= 800 && !defined(NO_ASYNC)
+#define COPY_ASYNC(to, from)                                     \
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::  \
+                 "r"((u32)__cvta_generic_to_shared(to)), "l"(from) : "memory")
+#define COPIES_DONE asm volatile("cp.async.wait_all;" ::: "memory")
+#endif
 INLINE float half_to_float(u16 x) {
     float y;
     asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));

@@ -33,6 +33,51 @@ INLINE void index_tile(LOCAL Index* index, GLOBAL const i64* offsets, int sequen
 }
 #endif
 
+typedef struct {
+    i64 row, column;
+    int count, columns;
+    u32 inverse;  // of `columns`, times 2**31
+#if RAGGED
+    i64 first, earlier;
+    LOCAL const Index* index;
+    bool single;
+#endif
+} Frame;
+
+INLINE Spot spot_of(Frame frame, int i) {
+    Spot at;
+    int down = NARROW ? i : (int)((u64)(u32)i * frame.inverse >> 31);
+    at.row = frame.row + down;
+    at.column = NARROW ? 0 : frame.column + (i - down * frame.columns);
+#if RAGGED
+    int start = 0, number = 0;
+    if (!frame.single) {
+        u32 bits = frame.index->starts[down >> 5] << (31 - (down & 31));
+        start = bits ? down - (int)LEADING_ZEROS(bits) : frame.index->carried[down >> 5];
+        number = frame.index->numbers[start];
+    }
+    at.sequence = frame.first + number;
+    at.position = down - start + (start ? 0 : frame.earlier);
+#endif
+    return at;
+}
+
+INLINE void write_batch(GLOBAL Unit* out, Inputs in, Frame frame, int base, bool whole) {
+    Spot spots[MAP_BATCH];
+    Unit units[MAP_BATCH];
+    UNROLL for (int k = 0; k < MAP_BATCH; k++) {
+        // Past the end, repeat the first unit: a load without a branch can be issued early.
+        spots[k] = spot_of(frame, whole || base + k * WG < frame.count ? base + k * WG : base);
+    }
+    UNROLL for (int k = 0; k < MAP_BATCH; k++) units[k] = produce(in, spots[k]);
+    UNROLL for (int k = 0; k < MAP_BATCH; k++) {
+        if (whole || base + k * WG < frame.count) out[base + k * WG] = units[k];
+    }
+#ifdef VERIFY
+    UNROLL for (int k = 0; k < MAP_BATCH; k++) VERIFY(in, spots[k]);
+#endif
+}
+
 // `out` may be an input's memory: each unit is read before it is written, by the same work-item.
 KERNEL map_tiles(ALIASED(a), ALIASED(b), IN(c), IN(offsets), IN(plan), OUT(status), ALIASED(out),
                  i64 rows, i64 width, i64 sequences, i64 tiles, i64 tile_rows, i64 slices,
@@ -75,33 +120,19 @@ KERNEL map_tiles(ALIASED(a), ALIASED(b), IN(c), IN(offsets), IN(plan), OUT(statu
     if (sparse) return;
 #endif
 
-    for (int base = ITEM; base < count; base += MAP_BATCH * WG) {
-        Spot spots[MAP_BATCH];
-        Unit units[MAP_BATCH];
-        UNROLL for (int k = 0; k < MAP_BATCH; k++) {
-            // Past the end, repeat the first unit: a load without a branch can be issued early.
-            int i = base + k * WG < count ? base + k * WG : base;
-            int down = NARROW ? i : (int)((u64)(u32)i * (u32)inverse >> 31);  // i / tile_columns
-            spots[k].row = row + down;
-            spots[k].column = NARROW ? 0 : column + (i - down * (int)tile_columns);
+    Frame frame = {row, column, count, (int)tile_columns, (u32)inverse};
 #if RAGGED
-            int start = 0, number = 0;
-            if (!single) {
-                u32 bits = index.starts[down >> 5] << (31 - (down & 31));
-                start = bits ? down - (int)LEADING_ZEROS(bits) : index.carried[down >> 5];
-                number = index.numbers[start];
-            }
-            spots[k].sequence = first + number;
-            spots[k].position = down - start + (start ? 0 : earlier);
+    frame.first = first;
+    frame.earlier = earlier;
+    frame.index = &index;
+    frame.single = single;
 #endif
-        }
-        if (NARROW) in.width = 1;
-        UNROLL for (int k = 0; k < MAP_BATCH; k++) units[k] = produce(in, spots[k]);
-        UNROLL for (int k = 0; k < MAP_BATCH; k++) {
-            if (base + k * WG < count) out[base + k * WG] = units[k];
-        }
-#ifdef VERIFY
-        UNROLL for (int k = 0; k < MAP_BATCH; k++) VERIFY(in, spots[k]);
-#endif
+    if (NARROW) in.width = 1;
+    int base = ITEM;
+#if NARROW && RAGGED  // few bytes for the work, so that checks of bounds would show
+    for (; base + (MAP_BATCH - 1) * WG < count; base += MAP_BATCH * WG) {
+        write_batch(out, in, frame, base, true);
     }
+#endif
+    for (; base < count; base += MAP_BATCH * WG) write_batch(out, in, frame, base, false);
 }

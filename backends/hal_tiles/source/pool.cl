@@ -42,7 +42,7 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(status
     if (idle || ITEM >= TEAMS * COLUMNS || column >= w.columns) stop = 0;
     i64 sequence = from + ITEM / COLUMNS;
     Range next = range_of(offsets, sequence, stop);
-    BARRIER;
+    STAGED;
 
     for (; sequence < stop; sequence += TEAMS) {
         Range range = next;

@@ -27,7 +27,7 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(partial), OUT(out), i64 r
     i64 sequence = above.first - (above.end > w.row) + ITEM / COLUMNS;
     i64 stop = works ? below.first : 0;
     Range next = range_of(offsets, sequence, stop), inside = inside_of(above, below, w);
-    BARRIER;
+    STAGED;
 
     for (; sequence < stop; sequence += TEAMS) {
         Range range = next;

@@ -4,8 +4,8 @@
 // levels of totals, of FAN and of FAN * FAN rows each, from which one work-item reduces any range
 // in a few dozen steps. Nothing depends on how many lanes run together.
 
-#define DENSE 0     // the rows of x
-#define GATHERED 1  // x[ids[r]], times factors[r] if SCALED
+#define DENSE 0     // the rows of x, times factors[r] if SCALED
+#define GATHERED 1  // x[ids[r]], likewise
 #define PRODUCT 2   // the rows of x times those of factors
 
 #if SCALED
@@ -57,6 +57,18 @@ typedef struct {
     i64 id_limit;
 } Source;
 
+// Where the dialect can copy straight to local memory, loads in flight take neither registers nor
+// lines of the L1 cache, which is small beside so many tiles. Follow `stage` with STAGED.
+#ifdef COPY_ASYNC
+#define DIRECT (!SCALED && CELL_BYTES == 16)
+#define STAGED \
+    COPIES_DONE; \
+    BARRIER
+#else
+#define DIRECT 0
+#define STAGED BARRIER
+#endif
+
 // Work-items fetch a batch before they store any of it, to keep many loads in flight.
 INLINE void stage_cells(LOCAL CellWord* tile, Source from, Window w) {
     for (int base = ITEM; base < w.rows * COLUMNS; base += BATCH * WG) {
@@ -79,6 +91,10 @@ INLINE void stage_cells(LOCAL CellWord* tile, Source from, Window w) {
         UNROLL for (int k = 0; k < BATCH; k++) {
             int i = base + k * WG;
             i64 at = rows[k] * w.width + w.column + MIN(i % COLUMNS, w.columns - 1);
+#if DIRECT
+            if (i < CELLS) COPY_ASYNC(tile + i, (GLOBAL const Word16*)from.x + at);
+        }
+#else
             Vector x = load(from.x, at);
 #if SOURCE == PRODUCT
             Vector factors = load(from.factors, at);
@@ -95,6 +111,7 @@ INLINE void stage_cells(LOCAL CellWord* tile, Source from, Window w) {
                 tile[base + k * WG] = cells[k].word;
             }
         }
+#endif
     }
 }
 
@@ -103,6 +120,9 @@ INLINE void stage(LOCAL Word16* tile, Source from, Window w) {
     // The tile holds whole rows, so it is one aligned range, however narrow a row is.
     if (w.rows == ROWS) {
         GLOBAL const Word16* words = (GLOBAL const Word16*)(from.x + w.row * (COLUMNS * V));
+#ifdef COPY_ASYNC
+        UNROLL for (int i = ITEM; i < TILE_WORDS; i += WG) COPY_ASYNC(tile + i, words + i);
+#else
         for (int base = ITEM; base < TILE_WORDS; base += WORD_BATCH * WG) {
             Word16 batch[WORD_BATCH];
             UNROLL for (int k = 0; k < WORD_BATCH; k++) {
@@ -112,6 +132,7 @@ INLINE void stage(LOCAL Word16* tile, Source from, Window w) {
                 if (base + k * WG < TILE_WORDS) tile[base + k * WG] = batch[k];
             }
         }
+#endif
         return;
     }
     for (int i = ITEM; i < w.rows * COLUMNS; i += WG) {

@@ -11,7 +11,7 @@ from hal import ops
 from hal.data.lod import LoD
 from hal.data.tensor import Tensor
 from hal.interop.torch.streams import Stream, watch_ids
-from hal.ops.call import Call
+from hal.ops.call import FLOATS, Call
 from hal.ops.pooling import spread
 from hal.runtime import table
 from hal.runtime.dtypes import INT64
@@ -77,6 +77,8 @@ class WeightedSum(_Operator):
         rows, factors = stream.lend(x, lod), stream.lend(weights, role="weights")
         Call("sequence_pool", rows).innermost(lod)
         ctx.save_for_backward(x, weights)
+        if x.numel() and table.find("weighted_sum", stream.place.backend, None, None):
+            return stream.call(_weighted_sum, rows, factors)
         every_row = stream.lend(torch.arange(lod._rows, device=stream.device), lod)
         return stream.call(ops.embedding_pool, rows, every_row, "sum", factors)
 
@@ -92,6 +94,15 @@ class WeightedSum(_Operator):
         d_weights = torch.linalg.vecdot(d_x.view(flat), x.reshape(flat)).view(weights.shape)
         d_x.view(flat).mul_(weights.reshape(-1, 1))
         return [d_x, d_weights]
+
+
+def _weighted_sum(x: Tensor, weights: Tensor) -> Tensor:
+    """`embedding_pool` of every row, without ids to read and to check."""
+    call, lod = Call("sequence_pool", x), x._lod
+    call.needs(x, FLOATS, "with weights, x")
+    call.other(weights, "weights", (lod._rows, 1) if weights.ndim == 2 else (lod._rows,))
+    out = call.new((lod._count, *x._shape[1:]))
+    return call.run("weighted_sum", x, weights, lod.device(call.place), out)
 
 
 def _weighted_sum_grad(

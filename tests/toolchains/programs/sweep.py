@@ -91,6 +91,7 @@ def compute(dtype, width):
             ops.embedding_pool(pooled, ids, mode, weights)
             ops.embedding_pool_grad(pooled, ids, pooled, mode, weights)
         weights, sequences = new((20_000,), dtype), ids
+        hal.kernels.call("weighted_sum", x, weights, LOD.device("noting"), pooled)
         hal.kernels.call("weighted_sum_grad", x, weights, pooled, sequences, weights, x)
         ops.matmul(pooled, pooled, transpose_b=True)
 
