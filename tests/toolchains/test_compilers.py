@@ -32,10 +32,12 @@ def traits(kernel):
 
 
 def branches(kernel):
-    """The places in the shared source that the preprocessor keeps, as "file:line"."""
+    """The files and lines of the branches that the preprocessor keeps, for AMD or for NVIDIA."""
     marked = BRANCH.sub(lambda line: f"{line[0]}\nBRANCH __FILE__ __LINE__", kernel["source"])
-    command = ["g++", "-E", "-P", "-x", "c++", "-"]
-    text = subprocess.run(command, input=marked, capture_output=True, text=True, check=True).stdout
+    text = "".join(
+        subprocess.check_output(["g++", "-E", "-P", target, "-xc++", "-"], input=marked, text=True)
+        for target in ("-D__HIP__", "-D__CUDA_ARCH__=800")
+    )
     return {(name, int(line)) for name, line in re.findall(r'BRANCH "(.+\.cl)" (\d+)', text)}
 
 
