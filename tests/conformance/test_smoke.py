@@ -107,6 +107,18 @@ def test_id_out_of_range_touches_no_memory(place, bad):
             getattr(hal.ops, name)(table, ids, *rest).numpy()
 
 
+def test_fused_gradient_of_a_weighted_sum(place):
+    """The GPU plugins' own kernel for `hal.interop.torch`; the CPU has none."""
+    fused = any(k.name == "weighted_sum_grad" for k in hal.kernels.list(place.backend))
+    assert fused != place.is_host
+    if fused:
+        x, weights = hal.full((70, 12), 2, "float32", place), hal.full(70, 3, "float32", place)
+        grad, sequences = hal.full((2, 12), 5, "float32", place), hal.full(70, 1, "int64", place)
+        d_weights, d_x = weights.copy(), x.copy()
+        hal.kernels.call("weighted_sum_grad", x, weights, grad, sequences, d_weights, d_x)
+        assert (d_weights.tolist(), d_x.tolist()) == ([120] * 70, [[15] * 12] * 70)
+
+
 def test_erase(place, samples):
     ids = samples.ids(samples.batch([3, 0, 2500, 1], (0,), "int8"), 9, "int32")
     check(place, "sequence_erase", ids, [0, 5])

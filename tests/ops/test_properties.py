@@ -56,7 +56,6 @@ def arguments(name, s, x):
     }[name]
 
 
-@pytest.mark.parametrize("name", ops.__all__)
 @settings(derandomize=True, database=None, deadline=None, max_examples=25)
 @given(
     lengths=st.lists(st.integers(0, 9), max_size=6),
@@ -64,8 +63,19 @@ def arguments(name, s, x):
     depth=st.integers(1, 4),
     seed=st.integers(0, 1000),
 )
-def test_operator_matches_reference(place, name, lengths, row, depth, seed):
+def assert_matches_reference(place, name, lengths, row, depth, seed):
     samples = Samples(seed)
     args = arguments(name, samples, samples.batch(lengths, row, "float32", depth))
     options = {"place": place} if name == "sequence_mask" else {}
     check(place, name, *args, unaligned=True, **options)
+
+
+@pytest.mark.parametrize("name", ops.__all__)
+def test_operator_matches_reference_on_the_cpu(name):
+    assert_matches_reference("cpu", name)
+
+
+@pytest.mark.large  # a device compiles a kernel for each mode and width
+@pytest.mark.parametrize("name", ops.__all__)
+def test_operator_matches_reference(place, name):
+    assert_matches_reference(place, name)
