@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -167,7 +169,7 @@ class LoD:
 
     def __hash__(self) -> int:
         return hash(
-            tuple(x.derived("hash", lambda x=x: hash(x.values.tobytes())) for x in self._levels)  # type: ignore[misc]
+            tuple(x.derived("hash", partial(zlib.crc32, x.values.data)) for x in self._levels)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ width 0, so no kernel runs. It fails if ten times the sequences cost far more th
 """
 
 import argparse
+import ctypes
 import sys
 import time
 import tracemalloc
@@ -20,6 +21,7 @@ from hal import ops
 # Per sequence, from the small size to the large. Time gets room for leaving the caches.
 MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 3.0, 1.2
 NOISE_SECONDS, NOISE_BYTES = 1e-3, 1 << 20
+M_MMAP_THRESHOLD = -3
 
 WORK = {
     "LoD": lambda x, d: hal.LoD(d.offsets),
@@ -72,6 +74,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--sequences", type=int, default=1_000_000, help="the smaller size")
     count = max(parser.parse_args().sequences // 10, 1) * 10
+    if sys.platform == "linux":
+        # glibc recycles blocks up to 32 MiB, so only the large size would pay for fresh pages.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
     small, large, status = make_data(count), make_data(10 * count), 0
     print(f"{'':<20}{f'{count:,} sequences':>30}{f'{10 * count:,} sequences':>30}")
     print(f"{'':<20}" + f"{'ms':>10}{'again':>10}{'MiB':>10}" * 2)
