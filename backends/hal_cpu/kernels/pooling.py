@@ -12,7 +12,7 @@ from hal_cpu.kernels.ids import Ids
 from hal_cpu.kernels.reduction import Reduction
 from hal_cpu.kernels.softmax import merge_exponentials, sum_exponentials
 from hal_cpu.kernels.strips import Block, Spot, State
-from hal_cpu.simd import Value, choose, constant, log, maximum, minimum, where
+from hal_cpu.simd import Buffer, Value, choose, constant, log, maximum, minimum, where
 
 # Sums are divided by the length to this power, in halves.
 _DIVISORS = {"sum": 0, "sqrt": 1, "mean": 2}
@@ -69,14 +69,15 @@ class _Pool(Reduction):
         return state[0]
 
     def read(self, spot: Spot) -> Value:
-        x, ids, weights = self.args[:3]
+        x: Buffer = self.args.x
+        ids, weights = self.args.ids, self.args.weights
         if ids is None:
             return spot.read(x).to(self.dtype)
         layout = spot.layout
         if spot.leads:
             later = ids.peek(spot.row + minimum(layout.block_rows, 32 if layout.lanes < 32 else 16))
             x.prefetch(later * layout.width + spot.column, layout.lanes)
-        values: Value = x.load(ids.at(spot.row) * layout.width + spot.column, layout.lanes)
+        values = x.load(ids.at(spot.row) * layout.width + spot.column, layout.lanes)
         if weights is not None:
             values *= weights[spot.row]
         return values.to(self.dtype)
@@ -103,7 +104,8 @@ class _Sum(_Pool):
 def _divide(total: Value, length: Value, divisor: Value) -> Value:
     def divided() -> Value:
         count = length.to(total.dtype)
-        return total / choose(divisor.equals(_DIVISORS["mean"]), lambda: count, count.sqrt)
+        scale: Value = choose(divisor.equals(_DIVISORS["mean"]), lambda: count, count.sqrt)
+        return total / scale
 
     return choose(divisor > 0, divided, lambda: total)  # type: ignore[no-any-return]
 
