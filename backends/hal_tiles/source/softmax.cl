@@ -1,6 +1,19 @@
 // Softmax of the sequences inside one tile, which are read and written once. Those that the
 // tile's edges cut leave their states for join_tiles and softmax_edges.
 
+// Without vectors, reading each element three times would take longer than memory does.
+INLINE void softmax_in_registers(LOCAL T* column, int count) {
+    ACC values[FAN];
+    UNROLL for (int j = 0; j < FAN; j++) {
+        values[j] = -INFINITE;
+        if (j < count) values[j] = widen(column[j * COLUMNS]);
+    }
+    ACC inverse = prepare(exponentiate(values)).sum;
+    UNROLL for (int j = 0; j < FAN; j++) {
+        if (j < count) column[j * COLUMNS] = narrow(values[j] * inverse);
+    }
+}
+
 KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(partial), OUT(out), i64 rows, i64 width,
                      i64 sequences, i64 tiles, i64 slices) {
     READS(T, x);
@@ -38,6 +51,12 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(partial), OUT(out), i64 r
             if (column == 0) note_long(&longs, sequence, low, high, side);
             continue;
         }
+#if V == 1 && !LOGARITHM
+        if (side == WHOLE && high - low <= FAN) {
+            softmax_in_registers((LOCAL T*)cells + low * COLUMNS + column, high - low);
+            continue;
+        }
+#endif
         States states = fold(cells, w, column, low, high - low, 0, -1);
         if (side != WHOLE) {
             PARTIAL(tile, side, w.column + column) = states;

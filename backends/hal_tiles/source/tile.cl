@@ -172,6 +172,17 @@ INLINE States fold(LOCAL const CellWord* tile, Window w, int column, int first, 
     return states;
 }
 
+#if REDUCE == EXPONENTIALS
+// The state of FAN values, which become their exponentials.
+INLINE State exponentiate(ACC* values) {
+    State state = nothing();
+    UNROLL for (int j = 0; j < FAN; j++) state.value = FMAX(state.value, values[j]);
+    state.value = MIN(state.value, LARGEST);
+    UNROLL for (int j = 0; j < FAN; j++) state.sum += values[j] = EXP(values[j] - state.value);
+    return state;
+}
+#endif
+
 // The long ranges of a tile, in no particular order.
 #define SLOTS (ROWS / SHORT)
 typedef struct {
@@ -195,7 +206,21 @@ INLINE void note_long(LOCAL LongRanges* ranges, i64 sequence, int low, int high,
 // of local memory.
 INLINE void total_lower(LOCAL States* tree, LOCAL const CellWord* tile, Window w, int rows) {
     for (int i = ITEM; i < rows / FAN * COLUMNS; i += WG) {
+#if REDUCE == EXPONENTIALS && SCALARS == 1 && FAN * CELL_BYTES >= 16
+        // A block of single elements is a few whole words, and both passes need it.
+        union {
+            Word16 words[FAN * CELL_BYTES / 16];
+            T e[FAN];
+        } block;
+        UNROLL for (int k = 0; k < FAN * CELL_BYTES / 16; k++) {
+            block.words[k] = ((LOCAL const Word16*)(tile + i * FAN))[k];
+        }
+        ACC values[FAN];
+        UNROLL for (int j = 0; j < FAN; j++) values[j] = widen(block.e[j]);
+        tree[i].e[0] = exponentiate(values);
+#else
         tree[i] = fold(tile, w, i % COLUMNS, i / COLUMNS * FAN, FAN, i / COLUMNS, FAN - 1);
+#endif
     }
 }
 
