@@ -56,7 +56,7 @@ def whole_numbers(data: Any, what: str, error: type[ValueError] = ValueError) ->
 
 
 def _is_int64(value: Any) -> bool:
-    return isinstance(value, Integral) and type(value) is not bool and abs(int(value)) < 2**63
+    return type(value) is not bool and isinstance(value, Integral) and abs(int(value)) < 2**63
 
 
 def vector(data: Any, what: str, error: type[ValueError] = ValueError) -> NDArray[Any]:

@@ -23,6 +23,8 @@ def test_the_command_loads_none_before_it_knows_what_to_do(tmp_path):
     assert not unwanted(modules_after("import hal.cli", tmp_path))
 
 
-def test_a_copy_on_the_cpu_loads_only_that_plugin(tmp_path):
+def test_a_copy_on_the_cpu_loads_no_other_plugin_and_no_compiler(tmp_path):
     modules = modules_after("import hal; hal.tensor([1], place='cpu').numpy()", tmp_path)
-    assert {name.partition(".")[0] for name in unwanted(modules)} == {"hal_cpu", "stevedore"}
+    loaded = {name.partition(".")[0] for name in unwanted(modules)}
+    assert loaded - {"llvmlite"} == {"hal_cpu", "stevedore"}
+    assert "llvmlite.binding" not in modules  # LLVM itself; llvmlite.ir is a little plain Python
