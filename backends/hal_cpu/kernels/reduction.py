@@ -82,6 +82,8 @@ def run(
     """Compute `reduction(args)`, a named tuple, over `rows` rows like those of `like`."""
     width, itemsize = tiles.width_of(like), like.dtype.itemsize
     layout = Layout.of(width, rows * width, itemsize, reduction.most_lanes, packed)
+    if layout.columns * itemsize >= 256:  # such strips are streams that the processor follows
+        layout = layout._replace(prefetches=reduction.writes_rows)
     batch = Batch(offsets, max(tiles.TILE_BYTES // (width * itemsize), LEAST_TILE_ROWS))
     count = batch.count(rows) * layout.bands
     slots = _PIECES_PER_TILE * (rows // batch.tile_rows) * layout.bands * layout.slot_lanes

@@ -31,6 +31,7 @@ class Layout(NamedTuple):
     columns: int
     block_rows: Any  # rows that are reduced in registers, and stay cached for a second look
     bands: Any  # tiles side by side
+    prefetches: bool = True
 
     @classmethod
     def of(cls, width: int, size: int, itemsize: int, most_lanes: int, packed: bool) -> Layout:
@@ -87,7 +88,7 @@ class Spot:
         if x not in self._loaded:
             layout = self.layout
             index = self.row * layout.width + self.column
-            if self.leads:
+            if self.leads and layout.prefetches:
                 ahead = (
                     2048 // x.stored.itemsize
                     if layout.rows > 1
