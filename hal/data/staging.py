@@ -11,7 +11,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,29 +28,30 @@ if TYPE_CHECKING:
     from hal.data.tensor import Tensor
 
 SMALLEST_PIECE = 2 << 20
-LARGEST_PIECE = 8 << 20
+# Smaller pieces leave the threads waiting for the GIL, and larger ones fall out of the cache.
+_UPLOAD_PIECE, _DOWNLOAD_PIECE = 4 << 20, 6 << 20
 _THREADS = 12
+_SPARE = 4  # buffers for an upload's pieces in flight
 _NAP = 150e-6  # seconds
-UNWAITED_BYTES = 2 * LARGEST_PIECE
+UNWAITED_BYTES = _SPARE * _UPLOAD_PIECE
 """An upload of up to this size has a buffer for each piece, so it does not wait for its queue."""
 
 
 class _Pieces:
     """One copy's pieces, and its pinned buffers with the markers of their last transfers."""
 
-    def __init__(self, context: Context, kernel: str, nbytes: int, buffers_each: int) -> None:
-        self._context = context
+    def __init__(
+        self, context: Context, kernel: str, nbytes: int, largest: int, spare: int
+    ) -> None:
+        self._context, self._nbytes = context, nbytes
         self._copy = table.copy_task(kernel, context.place).function
         self._lock = threading.Lock()  # a plugin gets one call at a time
         self._threads = min(settings.thread_count(), _THREADS) if nbytes > SMALLEST_PIECE else 1
-        buffers = buffers_each * self._threads
-        self._step = min(max(-(-nbytes // buffers), SMALLEST_PIECE), LARGEST_PIECE, nbytes)
+        buffers = self._threads + spare
+        self._step = min(max(-(-nbytes // buffers), SMALLEST_PIECE), largest, nbytes)
         if (limit := context.pinned_allocator.limit) is not None:
             self._step = min(self._step, max(limit // (4 * buffers), 1 << 10))
-        self._cuts = _cuts(
-            nbytes, self._step, self._threads if nbytes > buffers * self._step else 0
-        )
-        self._count = len(self._cuts) - 1
+        self._count = -(-nbytes // self._step)
         self._idle: deque[tuple[Tensor, Any]] = deque(
             (access.scratch(context, (self._step,), BYTE, pinned=True), None)
             for _ in range(min(buffers, self._count))
@@ -64,8 +64,9 @@ class _Pieces:
             buffer, marker = self._idle.popleft()
             if marker is not None:
                 self.wait(marker)
-            start, stop = self._cuts[i : i + 2]
-            self._idle.append((buffer, move(buffer._bytes(0, stop - start), start)))
+            start = i * self._step
+            piece = buffer._bytes(0, min(self._step, self._nbytes - start))
+            self._idle.append((buffer, move(piece, start)))
 
         spread(self._count, one, self._threads)
 
@@ -83,13 +84,6 @@ class _Pieces:
             time.sleep(_NAP)  # a thread that spins would keep the GIL from the others
 
 
-def _cuts(nbytes: int, step: int, ramp: int) -> list[int]:
-    """The pieces' bounds. Those at each end are short, as the bus idles while they are moved."""
-    edge = list(accumulate((max(step * i // ramp & -256, 256) for i in range(1, ramp)), initial=0))
-    middle = range(edge[-1], nbytes - edge[-1], step)
-    return [*edge[:-1], *middle, *(nbytes - cut for cut in reversed(edge))]
-
-
 def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
     return access.host_view(tensor).reshape(-1).view(np.uint8)
 
@@ -102,7 +96,7 @@ def upload_from(
     context: Context, dst: Tensor, fill: Callable[[NDArray[np.uint8], int], None]
 ) -> None:
     """`fill(piece, start)` writes the bytes that go to `dst` from `start` on, on any thread."""
-    pieces = _Pieces(context, "memcpy_h2d", dst._nbytes, buffers_each=2)
+    pieces = _Pieces(context, "memcpy_h2d", dst._nbytes, _UPLOAD_PIECE, spare=_SPARE)
 
     def move(buffer: Tensor, start: int) -> Any:
         fill(access.host_view(buffer), start)
@@ -112,7 +106,7 @@ def upload_from(
 
 
 def download(context: Context, target: NDArray[np.uint8], src: Tensor) -> None:
-    pieces = _Pieces(context, "memcpy_d2h", len(target), buffers_each=1)
+    pieces = _Pieces(context, "memcpy_d2h", len(target), _DOWNLOAD_PIECE, spare=0)
 
     def move(buffer: Tensor, start: int) -> None:
         pieces.wait(pieces.transfer(buffer, src._bytes(start, buffer._nbytes)))

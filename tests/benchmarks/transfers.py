@@ -16,6 +16,7 @@ from functools import partial
 import numpy as np
 
 import hal
+from hal import settings
 
 ROUNDS = 7
 OVERLAP_STEPS = 40
@@ -164,6 +165,12 @@ def copies(report, place, nbytes):
         pinned[way], theirs = rates(f"pinned {way}", ROUNDS)
         ratio = ("best peer", pinned[way] / max(theirs.values())) if theirs else None
         report.row(f"pinned {way}load", pinned[way], "GB/s", theirs, ratio, least=0.97)
+    # An ordinary array passes through one copy on the host, which a busy host makes the limit.
+    target, parts = source.copy(), settings.thread_count()
+    pairs = list(zip(np.array_split(target, parts), np.array_split(source, parts), strict=True))
+    on_host = partial(hal.plugin.parallel_for, parts, lambda i: np.copyto(*pairs[i]))
+    rate = nbytes / best_times({"host": on_host})["host"] / 1e9
+    report.row("a host copy on all threads", rate, "GB/s", None, ("pinned", rate / pinned["up"]))
     rate, theirs = rates("array up", 2)
     if "pyopencl" in theirs:
         ratio, least = ("pyopencl", rate / theirs["pyopencl"]), 3
