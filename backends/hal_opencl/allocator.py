@@ -31,11 +31,12 @@ class OpenClAllocator(Allocator):
         except cl.Error as error:
             raise _allocation_error(error) from error
         self._held += nbytes
+        driver.kept[id(buffer)] = buffer
         return Chunk(buffer.int_ptr, buffer)
 
     def driver_free(self, chunk: Chunk) -> None:
         self._held -= chunk.handle.size
-        chunk.handle.release()
+        driver.kept.pop(id(chunk.handle)).release()
 
     def driver_view(self, chunk: Chunk, offset: int, nbytes: int) -> Any:
         # Never the chunk itself: two queues that write one cl_mem at once are undefined.

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # The owners of borrowed memory, and the queues that use it. They are held here, as a tensor that
 # dies in a reference cycle would have them finalized at once.
 _lenders: dict[int, tuple[object, dict[Any, int]]] = {}
+_MOST_VIEWS = 1 << 14
 
 
 class _HostBytes:
@@ -73,10 +74,13 @@ def device_view(tensor: Tensor) -> Any:
     The tensor starts `tensor.byte_offset` bytes into it.
     """
     storage = tensor._storage
-    if storage.view is None and storage.nbytes:
-        allocator = storage.place.allocator
-        storage.view = allocator.driver_view(storage.chunk, storage.offset, storage.nbytes)
-    return storage.view
+    views, key = storage.chunk._views, (storage.offset, storage.nbytes)
+    view = views.get(key)
+    if view is None and storage.nbytes:
+        if len(views) > _MOST_VIEWS:  # work that runs after its tensors are dropped leaves some
+            views.clear()
+        view = views[key] = storage.place.allocator.driver_view(storage.chunk, *key)
+    return view
 
 
 def scratch(context: Context, shape: tuple[int, ...], dtype: Any, pinned: bool = False) -> Tensor:
@@ -136,7 +140,7 @@ def borrow(
     """A tensor over somebody else's memory. `owner` lives until no queued work needs it."""
     nbytes = math.prod(shape) * dtype.itemsize
     storage = Storage(place, Chunk(start), 0, nbytes)
-    storage.view = view
+    storage.chunk._views[0, nbytes] = view
 
     _lenders[id(storage)] = (owner, storage.uses)
     tensor = tensors.Tensor(Allocation(storage, _return), shape, dtype, nbytes)

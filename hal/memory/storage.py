@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Chunk:
 
     base_ptr: int
     handle: Any = None
+    # The core's: `driver_view` by offset and size. Kept here, so that none outlives its chunk.
+    _views: dict[tuple[int, int], Any] = field(default_factory=dict, init=False, repr=False)
 
 
 class Storage:
@@ -59,7 +61,7 @@ class Storage:
         self.nbytes = nbytes
         self.ptr = chunk.base_ptr + offset
         self.block: Block | None = None  # None for zero bytes and for borrowed memory
-        self.view: Any = None  # the driver's object for just these bytes
+        self.view: Any = None  # of host memory: an array over these bytes
         # Each queue's last ticket that reads or writes. The pool shares this very dict.
         self.uses: dict[Any, int] = {}
         self.writer: Any = None  # the queue of the last write,

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -188,3 +189,25 @@ def test_threads_never_share_a_block(context):
         thread.result()
     context.synchronize()
     assert context.allocator.stats().allocated == 0
+
+
+def test_no_view_of_the_driver_outlives_its_chunk(monkeypatch):
+    place, views = simulated.new_place("full"), []
+    make_view, free = simulated.Allocator.driver_view, place.allocator._pool._free
+
+    def noted_view(*args):
+        views.append(weakref.ref(view := make_view(*args)))
+        return view
+
+    def checked_free(chunk):
+        assert not any(view() is not None for view in views)
+        free(chunk)
+
+    monkeypatch.setattr(simulated.Allocator, "driver_view", noted_view)
+    monkeypatch.setattr(place.allocator._pool, "_free", checked_free)
+    place.context.wait(gate := hal.HostEvent())
+    # The fill runs after its tensor is dropped, and a traceback might hold on to the storage.
+    storage = hal.zeros(100, "int64", place)._storage
+    gate.set_finished()
+    assert place.allocator.release() > 0
+    assert views and storage.nbytes

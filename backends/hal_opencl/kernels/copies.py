@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import threading
 from typing import Any
 
@@ -15,6 +13,7 @@ from hal_opencl import driver
 # Dropping the event of an unfinished host copy blocks while it holds the GIL, so they wait here.
 _unfinished: dict[int, list[Any]] = {}  # by queue, oldest first
 _lock = threading.RLock()
+driver.kept[id(_unfinished)] = _unfinished  # a forked child would wait for them for ever
 
 
 def memcpy_h2d(context: Any, dst: Tensor, src: Tensor) -> None:
@@ -63,12 +62,3 @@ def _host_copy(context: Any, dst: Any, src: Any, **offset: int) -> None:
         with _lock:
             _unfinished.setdefault(context.queue.int_ptr, []).append(event)
         context.queue.flush()
-
-
-def _keep_for_ever() -> None:
-    """A forked child has no driver threads, so it would wait for these events at its exit."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfinished))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_for_ever)

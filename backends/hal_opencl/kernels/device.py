@@ -41,12 +41,14 @@ class OpenClDevice(Device):
             min(cl_device.local_mem_size, 48 << 10),
         )
         self.cl_device = cl_device
+        self.idle_queues: list[Any] = []  # of closed contexts; see driver.kept
         self.buffer_alignment = cl_device.mem_base_addr_align // 8
         exact = cl_device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
         with driver.translated(f"open {cl_device.name}"):
             self.cl_context = cl.Context([cl_device])
             self.service_queue = cl.CommandQueue(self.cl_context)  # the allocators'
+        driver.kept[id(self.service_queue)] = self.service_queue
 
     def compile(self, source: str, name: str, options: Sequence[str] = ()) -> Any:
         cl = driver.binding()
