@@ -44,7 +44,7 @@ struct alignas(16) Word16 {
 
 #ifdef __CUDA_ARCH__
 #define PTX __CUDA_ARCH__
-#if PTX >= 800 && !defined(NO_ASYNC)
+#if PTX >= 800
 #define COPY_ASYNC(to, from)                                     \
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::  \
                  "r"((u32)__cvta_generic_to_shared(to)), "l"(from) : "memory")
