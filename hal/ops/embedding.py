@@ -83,6 +83,10 @@ def embedding_pool_grad(
     if weights is None:
         return d_table, None
     width = math.prod(row)
+    if not width:  # looked up, so that these zeros too report a bad id
+        zeros = call.new(table._shape[:1])
+        call.fill(zeros, 0)
+        return d_table, gather(zeros, flat)._view(weights._shape, weights._lod)
     by_row = level.derived(("dot", width), lambda: Indices(np.arange(flat.size + 1) * width))
     products = multiply(gather(table, flat), d_rows)._view((d_rows.size,), LoD._of([by_row]))
     return d_table, sequence_pool(products, "sum")._view(weights._shape, weights._lod)
@@ -109,9 +113,7 @@ def sequence_scatter(x: Tensor, ids: Tensor, updates: Tensor) -> Tensor:
     _check_sequences(call, ids, updates, "updates")
     if not flat.size:
         return x.copy()
-    # Looking the ids up in 0, 1, 2, ... widens them and checks their range.
-    checked = gather(Indices(np.arange(columns)).on(call.place), flat)
-    cells = add(checked, _sequence_numbers(call, ids._lod), alpha=columns)
+    cells = add(_checked(call, flat, columns), _sequence_numbers(call, ids._lod), alpha=columns)
     sums = call.new((count * columns, *cell))
     _sum_by_id(call, cells, updates._view((flat.size, *cell)), sums)
     total = sums._view(x._shape, x._lod)
@@ -133,7 +135,14 @@ def _flat_ids(call: Call, ids: Tensor, limit: int, ragged: bool = False) -> Tens
             raise ValueError(f"{call.name}: ids has shape {ids._shape}, and needs one id a row")
     if ids.size and not limit:
         raise IndexError(f"{call.name}: every id is out of range, as there is nothing to index")
-    return ids._view((ids.size,))
+    flat = ids._view((ids.size,))
+    # No kernel runs for rows of width 0, but the result inherits a failure of the ids.
+    return _checked(call, flat, limit) if ids.size and not call.x.size else flat
+
+
+def _checked(call: Call, ids: Tensor, limit: int) -> Tensor:
+    """Looking the ids up in 0, 1, 2, ... widens them and checks their range."""
+    return gather(Indices(np.arange(limit)).on(call.place), ids)
 
 
 def _check_sequences(call: Call, ids: Tensor, other: Tensor, role: str) -> None:
@@ -181,7 +190,7 @@ def _sum_by_id(
 
     Sorting by id turns this into pooling, which needs no atomics and adds in a fixed order.
     """
-    if not ids.size or not out.size:
+    if not ids.size:
         call.fill(out, 0)
         return out
     offsets = call.new((out._shape[0] + 1,), dtype=INT64)

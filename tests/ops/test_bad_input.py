@@ -129,6 +129,26 @@ def test_bad_argument_is_refused_before_anything_is_queued(place, t, call, error
     assert ops.sequence_pool(t.weights, "sum").tolist() == [3, 0, 1]
 
 
+def test_id_out_of_range_is_reported_for_rows_of_width_0(place, t):
+    table, rows, pooled = (hal.empty((n, 0), "f4", place) for n in (2, 4, 3))
+    cells = hal.empty((3, 2, 0), "f4", place)
+
+    def results(ids):
+        return [
+            ops.gather(table, ids),
+            ops.gather_grad(table, ids, rows),
+            ops.embedding_pool(table, ids, "sum"),
+            ops.embedding_pool_grad(table, ids, pooled, "sum")[0],
+            *ops.embedding_pool_grad(table, ids, pooled, "max", t.weights),
+            ops.sequence_scatter(cells, ids, rows),
+        ]
+
+    for result in results(hal.tensor([0, 1, 2, 0], t.ids.lod, place)):
+        with pytest.raises(IndexError, match="id 2"):
+            result.numpy()
+    assert not any(result.numpy().any() for result in results(t.ids))
+
+
 def test_tensors_on_two_places_are_refused(place, t):
     if place.is_host:  # there may be no second place, but all host memory counts as one
         assert ops.add(t.x, t.x.to(place.pinned)).place is place
