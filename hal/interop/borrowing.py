@@ -27,6 +27,7 @@ def from_dlpack(x: Any, lod: LoDLike | None = None, *, copy: bool | None = False
 
     `x` has `__dlpack__`, is a DLPack capsule, or is a backend's own array (pyopencl's). It must
     be in C order. With `copy=True` it need not be, and the tensor has memory of its own.
+    With `copy=None` it is copied only if it cannot be shared.
 
     >>> rows = np.arange(3)
     >>> t = hal.from_dlpack(rows, lod=[[0, 2, 3]])
@@ -41,6 +42,11 @@ def from_dlpack(x: Any, lod: LoDLike | None = None, *, copy: bool | None = False
     lod = as_lod(lod)
     if isinstance(x, np.ndarray):
         return _from_numpy(x, copy).with_lod(lod)
+    must_share = copy is not None and not copy
+    if hasattr(x, "resolve_neg") and x.is_neg():  # PyTorch exports such a view without its sign
+        if must_share:
+            raise BufferError("the array is a lazily negated view; pass copy=True")
+        x = x.resolve_neg()
     reaper.sweep()  # else a loop that never waits would keep every array that it has brought
     place, foreign = _locate(x)
     lod._check_fits(foreign.shape)
@@ -48,12 +54,12 @@ def from_dlpack(x: Any, lod: LoDLike | None = None, *, copy: bool | None = False
         return creation.empty(foreign.shape, foreign.dtype, place).with_lod(lod)
     strides = foreign.strides
     if strides is not None and not _in_c_order(foreign.shape, strides, foreign.dtype.itemsize):
-        if not copy:
+        if must_share:
             raise _strided(foreign.shape, strides)
         return _gather(place, foreign, strides).with_lod(lod)
     start = foreign.offset + (foreign.base_ptr if place.allocator.addressable else 0)
     if start % (foreign.dtype.alignment if place.is_host else foreign.dtype.itemsize):
-        if not copy:
+        if must_share:
             raise _misaligned(foreign.dtype)
         data = _share(
             place, replace(foreign, shape=(*foreign.shape, foreign.dtype.itemsize), dtype=BYTE)
@@ -65,7 +71,8 @@ def from_dlpack(x: Any, lod: LoDLike | None = None, *, copy: bool | None = False
 
 def _from_numpy(array: NDArray[Any], copy: bool | None) -> Tensor:
     """NumPy's own DLPack would refuse bfloat16, and drop a mask."""
-    if copy:
+    fits = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+    if copy or (copy is None and not fits):
         return creation.tensor(array, place=HOST)
     if not array.flags.c_contiguous:
         raise _strided(array.shape, array.strides)

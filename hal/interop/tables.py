@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -12,6 +13,7 @@ from hal.interop.arrow import is_list, pyarrow, to_arrow
 
 DEFAULT_COLUMN = "values"
 _FILE_MAGIC = b"ARROW1"
+_MAX_NESTING = {"Parquet": 49, "Arrow": 63}  # pyarrow writes deeper Parquet, but cannot read it
 
 
 def read_parquet(path: str, column: str | None) -> Any:
@@ -36,7 +38,7 @@ def read_arrow(path: str, column: str | None) -> Any:
 
 
 def write_parquet(tensor: Tensor, file: BinaryIO, column: str) -> None:
-    table = pyarrow().table({column: to_arrow(tensor)})
+    table = _table(tensor, column, "Parquet")
     if 0 in tensor.shape[1:]:
         raise ValueError(f"Parquet cannot hold the empty rows of shape {tensor.shape}; use .arrow")
     import pyarrow.parquet as pq
@@ -45,17 +47,26 @@ def write_parquet(tensor: Tensor, file: BinaryIO, column: str) -> None:
 
 
 def write_arrow(tensor: Tensor, file: BinaryIO, column: str) -> None:
-    pa = pyarrow()
-    table = pa.table({column: to_arrow(tensor)})
-    with pa.ipc.new_file(file, table.schema) as writer:
+    table = _table(tensor, column, "Arrow")
+    with pyarrow().ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
+
+
+def _table(tensor: Tensor, column: str, what: str) -> Any:
+    depth = len(tensor.lod) + tensor.ndim - 1
+    if depth > _MAX_NESTING[what]:
+        raise ValueError(
+            f"the tensor's LoD levels and row axes nest {depth} deep, and {what} files hold "
+            f"{_MAX_NESTING[what]}; use .pdtensor"
+        )
+    return pyarrow().table({column: to_arrow(tensor)})
 
 
 @contextmanager
 def _opened(path: str, what: str) -> Iterator[Any]:
     pa = pyarrow()
     open(path, "rb").close()  # Python's errors tell a missing file from a forbidden one
-    with pa.OSFile(path) as source:
+    with pa.OSFile(os.fsencode(path)) as source:
         try:
             yield source
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

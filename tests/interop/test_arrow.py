@@ -1,5 +1,6 @@
 """Arrow arrays, and Parquet and Arrow files."""
 
+import os
 import random
 from contextlib import suppress
 
@@ -177,6 +178,23 @@ def test_a_files_one_list_column_is_found_and_several_are_listed(name, write, tm
         hal.load(path, "cpu")
     with pytest.raises(ValueError, match=r"no columns named 'c'.*\['id', 'a', 'a.b'\]"):
         hal.load(path, "cpu", column="c")
+
+
+@pytest.mark.parametrize(("suffix", "limit"), [(".parquet", 49), (".arrow", 63)])
+def test_nesting_that_could_not_be_read_back_is_refused_and_the_file_kept(suffix, limit, tmp_path):
+    path = tmp_path / f"deep{suffix}"
+    deepest = hal.tensor([[1, 2]], [[0, 1]] * (limit - 1), "cpu")
+    hal.save(deepest, path)
+    with pytest.raises(ValueError, match=f"nest {limit + 1} deep"):
+        hal.save(deepest.reshape((1, 1, 2)), path)
+    assert hal.load(path, "cpu").tolist() == deepest.tolist()
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9.parquet", b"caf\xe9.arrow"])
+def test_a_file_name_need_not_be_utf8(name, tmp_path):
+    path = tmp_path / os.fsdecode(name)
+    hal.save(hal.ragged([[1], []], "cpu"), path)
+    assert hal.load(path, "cpu").tolist() == [[1], []]
 
 
 def test_save_names_its_column(tmp_path):

@@ -193,6 +193,21 @@ def test_an_array_in_the_other_byte_order_is_refused_or_copied():
     assert hal.from_dlpack(array, copy=True).tolist() == [1, 2]
 
 
+def test_a_lazily_negated_view_is_refused_or_copied_with_its_sign():
+    view = torch.tensor([1 + 2j]).conj().imag
+    with pytest.raises(BufferError, match="negated"):
+        hal.from_dlpack(view)
+    assert hal.from_dlpack(view, copy=True).tolist() == [-2]
+
+
+@pytest.mark.parametrize("library", [np, torch], ids=["numpy", "torch"])
+def test_copy_none_copies_only_what_cannot_be_shared(library):
+    rows = library.arange(4)
+    shared, copied = hal.from_dlpack(rows, copy=None), hal.from_dlpack(rows[::2], copy=None)
+    rows[0] = 7
+    assert (shared.tolist(), copied.tolist()) == ([7, 1, 2, 3], [0, 2])
+
+
 def test_bad_imports_are_named():
     with pytest.raises(TypeError, match=r"not list; hal\.tensor"):
         hal.from_dlpack([1, 2])
