@@ -173,14 +173,14 @@ def as_array(data: Any, dtype: Any = None) -> NDArray[Any]:
 def ragged(data: Iterable[Any], place: Place | str | None = None, dtype: Any = None) -> Tensor:
     """A tensor from nested lists: each list level below the outermost becomes a LoD level.
 
-    An array stands for a sequence of rows.
+    An array stands for a sequence of rows, and a tensor with a LoD for the list of its sequences.
 
     >>> hal.ragged([np.ones((2, 4)), np.ones((1, 4))], place="cpu").shape
     (3, 4)
     """
     items = list(data)
     lengths: list[list[int]] = []
-    while items and all(issubclass(kind, _LISTS) for kind in set(map(type, items))):
+    while items and _are_lists(items):
         if len(lengths) == MAX_DEPTH:
             raise LoDError(f"a LoD has at most {MAX_DEPTH} levels, and these lists nest deeper")
         lengths.append(list(map(len, items)))
@@ -192,16 +192,41 @@ def ragged(data: Iterable[Any], place: Place | str | None = None, dtype: Any = N
             raise ValueError(
                 f"the nesting is uneven: level {len(lengths)} holds both sequences and {odd!r}"
             )
+        if any(map(_has_lod, items)):
+            raise ValueError(
+                f"the nesting is uneven: level {len(lengths)} holds tensors with a LoD and arrays"
+            )
         sequences = [as_array(item, dtype) for item in items]
         lengths.append([len(sequence) for sequence in sequences])
         # A bare [] among arrays has no say in the shape and dtype of a row.
         rows = [s for s in sequences if len(s)] or [max(sequences, key=np.ndim)]
         if len(shapes := {s.shape[1:] for s in rows}) > 1:
             raise ValueError(f"all rows must have one shape, not {sorted(shapes)}")
-        values: Any = np.concatenate(rows)
+        values: Any = _join_rows(rows)
     else:
         values = items
     return tensor(values, LoD.from_lengths(lengths or ([] if items else [[]])), place, dtype)
+
+
+def _are_lists(items: list[Any]) -> bool:
+    others = {kind for kind in set(map(type, items)) if not issubclass(kind, _LISTS)}
+    if others == {tensors.Tensor}:
+        return all(isinstance(item, _LISTS) or _has_lod(item) for item in items)
+    return not others
+
+
+def _has_lod(item: Any) -> bool:
+    return isinstance(item, tensors.Tensor) and len(item.lod) > 0
+
+
+def _join_rows(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    joined = np.concatenate(arrays)
+    if joined.dtype.kind != "f" or any(array.dtype.kind not in "biu" for array in arrays):
+        return joined
+    # NumPy has rounded signed integers and uint64 to floats.
+    if joined.min(initial=0) < 0:
+        raise ValueError("the arrays hold both uint64 and negative integers; pass dtype=")
+    return np.concatenate(arrays, dtype=np.uint64, casting="unsafe")
 
 
 def _is_sequence(item: Any) -> bool:

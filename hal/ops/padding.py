@@ -60,8 +60,11 @@ def _pad(call: Call, value: Any) -> Any:
     array = np.asarray(value)
     if array.size == 1:
         return as_scalar(array.reshape(()), x._dtype, "pad_value")
-    if array.dtype.kind in "OSU":
-        raise TypeError(f"sequence_pad: pad_value must be a number or a row of them, not {value!r}")
+    if array.dtype.kind in "OSU" or (array.dtype.kind == "c" and x._dtype.kind != "c"):
+        raise TypeError(
+            f"sequence_pad: pad_value must be a number for dtype {x._dtype}, or a row of them, "
+            f"not {value!r}"
+        )
     if array.shape != row:
         raise ValueError(f"sequence_pad: pad_value has shape {array.shape}; a row has {row}")
     converted = creation.as_array(array, x._dtype)

@@ -127,10 +127,11 @@ def sequence_erase(x: Tensor, tokens: Any) -> Tensor:
     """
     call = Call("sequence_erase", x)
     level, rows = call.innermost(x._lod), x._shape[0]
-    call.needs(x, INTEGERS, "x")
+    if rows:  # empty lists have no dtype to speak of
+        call.needs(x, INTEGERS, "x")
     if x.size != rows:
         raise ValueError(f"sequence_erase: x has shape {x._shape}, and needs one token a row")
-    limits = np.iinfo(x._dtype)
+    limits = np.iinfo(x._dtype if rows else INT64)
     listed = integers.host_array(list(tokens) if isinstance(tokens, Set) else tokens)
     if listed.dtype.kind != "u":  # uint64 tokens may be above any int64
         listed = integers.whole_numbers(listed, "sequence_erase: tokens")

@@ -21,7 +21,8 @@ def sequence_enumerate(x: Tensor, window: int, pad_value: Any = 0) -> Tensor:
     """
     call = Call("sequence_enumerate", x)
     level = call.innermost(x._lod)
-    call.needs(x, INTEGERS, "x")
+    if x.size:  # empty lists have no dtype to speak of
+        call.needs(x, INTEGERS, "x")
     window, pad = call.integer(window, "window", 1), as_scalar(pad_value, x._dtype, "pad_value")
     row = () if x._shape[1:] == (1,) else x._shape[1:]
     out = call.new((x._shape[0], window, *row), x._lod)

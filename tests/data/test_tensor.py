@@ -37,6 +37,22 @@ def test_ragged_takes_generators_tuples_and_tensors(place):
     assert hal.ragged([(1,), hal.tensor([2, 3], place=place)], place).tolist() == [[1], [2, 3]]
 
 
+def test_ragged_keeps_the_levels_of_tensors(place):
+    x = hal.ragged(NESTED, place, "int8")
+    assert hal.ragged(x, place).tolist() == NESTED
+    picked = hal.ragged([x[2], [], x[0]], place)
+    assert (picked.tolist(), picked.dtype) == ([NESTED[2], [], NESTED[0]], np.int8)
+    with pytest.raises(ValueError, match="uneven"):
+        hal.ragged([x[0], x[0][0]], place)
+
+
+def test_ragged_does_not_round_uint64_among_signed_arrays():
+    hashes = np.array([2**63 + 1], "u8")
+    assert hal.ragged([hashes, [1]], "cpu").tolist() == [[2**63 + 1], [1]]
+    with pytest.raises(ValueError, match="negative"):
+        hal.ragged([hashes, [-1]], "cpu")
+
+
 def test_ragged_takes_an_object_array_of_lists(place):
     column = np.array([[1, 2], [], [3]], dtype=object)
     assert hal.ragged(column, place).tolist() == [[1, 2], [], [3]]

@@ -63,6 +63,7 @@ CASES = [
     (lambda t: ops.sequence_pad(t.x, side="top"), ValueError, "'right', 'left'"),
     (lambda t: ops.sequence_pad(t.x, pad_value=[1, 2, 3]), ValueError, r"a row has \(2,\)"),
     (lambda t: ops.sequence_pad(t.x, pad_value=["1", "2"]), TypeError, "pad_value"),
+    (lambda t: ops.sequence_pad(t.x, pad_value=[1j, 2]), TypeError, "number for dtype float32"),
     (lambda t: ops.sequence_pad(t.x, pad_value=t.pooled), ValueError, "pad_value has shape"),
     (lambda t: ops.sequence_unpad(t.pooled, t.x.lod), ValueError, "only 2 long"),
     (lambda t: ops.sequence_unpad(t.weights, t.x.lod), ValueError, "sequences, length"),
@@ -147,6 +148,11 @@ def test_id_out_of_range_is_reported_for_rows_of_width_0(place, t):
         with pytest.raises(IndexError, match="id 2"):
             result.numpy()
     assert not any(result.numpy().any() for result in results(t.ids))
+
+
+def test_empty_lists_count_as_tokens(place):
+    x = hal.ragged([[], []], place)
+    assert ops.sequence_erase(x, [1]).tolist() == ops.sequence_enumerate(x, 2).tolist() == [[], []]
 
 
 def test_tensors_on_two_places_are_refused(place, t):
