@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from hal.data.tensor import Tensor
@@ -41,7 +42,9 @@ def call(name: str, *args: Any, context: Context | None = None) -> Any:
     kernel = _choose(name, context.place, dtype, layout)
     arguments.check(kernel, context.place, args)
     if name in signatures.WRITES and not any(t._nbytes for t in arguments.written(kernel, args)):
-        return None  # these kernels are promised an output that is not empty
+        # These kernels are promised an output that is not empty. It still inherits failures.
+        context._queue.submit(replace(EMPTY, writes=kernel.task.writes), args)
+        return None
     return _invoke(kernel, context, args)
 
 

@@ -92,6 +92,17 @@ def test_results_of_a_failed_input_are_failed(place):
         call("fresh", x, context=hal.Context(place))["out"].numpy()
 
 
+def test_an_empty_output_of_a_failed_input_is_failed(place):
+    gate, held, out = hal.HostEvent(), hal.Context(place), floats([], place)
+    held.wait(gate)
+    with held:
+        table = floats([1], place)
+    gate.set_failed(OSError("no data"))
+    call("gather", table, hal.empty(0, "int64", place), out)
+    with pytest.raises(OSError, match="no data"):
+        out.numpy()
+
+
 def test_a_queued_kernels_error_marks_what_it_writes(place):
     @register("fails", place.backend, writes=(0,), queued=True)
     def fails(context, out):
