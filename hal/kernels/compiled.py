@@ -46,6 +46,11 @@ class CompiledKernel:
                     f"writes names position {position}, but the tensors are at {list(tensors)}"
                 )
             tensors[position]._check_writable()
+        # That is how a plugin tells the tensors that are only read.
+        args = tuple(
+            _read_only(arg) if i in tensors and i not in positions else arg
+            for i, arg in enumerate(args)
+        )
         task = Task(self.name, self._prepare(n, args), positions, updates=True)
         if n:
             thread = Thread.HELPER if self.place.is_host else Thread.ANY
@@ -70,6 +75,12 @@ class CompiledKernel:
 
     def __repr__(self) -> str:
         return f"<CompiledKernel {self.name!r} on {self.place}>"
+
+
+def _read_only(tensor: Tensor) -> Tensor:
+    view = tensor._view(tensor._shape, tensor._lod)
+    view._readonly = True
+    return view
 
 
 def compile(source: Any, name: str, place: Place | str | None = None) -> CompiledKernel:

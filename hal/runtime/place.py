@@ -103,7 +103,8 @@ class Place(ABC):
         """Compile a user's kernel, or raise CompileError. Any thread calls it.
 
         Returns `prepare(n, args)`. That checks one launch on the caller's thread, and returns
-        the queued kernel `(context, *args)` that runs at least n work-items.
+        the queued kernel `(context, *args)` that runs at least n work-items. Both get the
+        tensors that the launch does not write as read-only views.
         """
         raise UnsupportedError(f"backend {self.backend!r} cannot compile kernels")
 

@@ -65,6 +65,16 @@ def test_views_of_one_tensor_may_be_both_input_and_output(place):
     assert x.tolist() == [0, 2, 2, 6, 8, 2, 4, 7]
 
 
+def test_an_unaligned_view_that_is_only_read_does_not_undo_writes_to_its_bytes(place):
+    x = hal.tensor([9, 1, 2], place=place, dtype="float32")
+    arguments = (2, x[1:], x, np.float32(0), np.int64(2))  # zeros, whichever item runs first
+    kernel_for(place).launch(*arguments, writes=[1])
+    assert x.tolist() == [0, 0, 2]
+    if place.backend == "opencl":
+        with pytest.raises(ValueError, match="writes="):
+            kernel_for(place).launch(*arguments)
+
+
 def test_what_a_launch_does_not_touch_of_an_unaligned_view_stays(place):
     x, out = count(2, place), hal.full(6, -1, "float32", place)
     double(x, out[1:], writes=[1])

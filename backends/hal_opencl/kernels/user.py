@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,6 +52,14 @@ class _Kernel:
             if not _fits(arg, declared):
                 given = "a tensor" if isinstance(arg, Tensor) else arg.dtype
                 raise TypeError(f"argument {position} of {self._name!r} is {declared}, not {given}")
+        written = [(i, a) for i, a in enumerate(args) if isinstance(a, Tensor) and not a.readonly]
+        for (i, a), (j, b) in itertools.combinations(written, 2):
+            if _clash(a, b):
+                raise ValueError(
+                    f"arguments {i} and {j} of {self._name!r} overlap and both count as written, "
+                    "so the copy of one would undo the other's writes; name the written one "
+                    "in writes=, or pass a t.copy()"
+                )
         return lambda context, *args: self._launch(context, n, args)
 
     def _launch(self, context: Any, n: int, args: Sequence[Any]) -> None:
@@ -66,6 +75,8 @@ class _Kernel:
                 if key not in detours:
                     detours[key] = (arg, scratch(context, arg.shape, arg.dtype))
                     copies.memcpy_d2d(context, detours[key][1], arg)
+                elif not arg.readonly:
+                    detours[key] = (arg, detours[key][1])
                 values.append(device_view(detours[key][1]))
         size = -(-n // self._group) * self._group
         with self._lock, driver.translated(f"launch {self._name}"):
@@ -78,6 +89,16 @@ class _Kernel:
         for view, temporary in detours.values():
             if not view.readonly:
                 copies.memcpy_d2d(context, view, temporary)
+
+
+def _clash(a: Tensor, b: Tensor) -> bool:
+    """Whether two views share bytes, but would reach the kernel in different buffers."""
+    start = max(a.byte_offset, b.byte_offset)
+    return (
+        a.allocation is b.allocation
+        and (a.byte_offset, a.nbytes) != (b.byte_offset, b.nbytes)
+        and 0 < start < min(a.byte_offset + a.nbytes, b.byte_offset + b.nbytes)
+    )
 
 
 def _fits(arg: Any, declared: str) -> bool:
