@@ -30,17 +30,19 @@ for dtype in (np.float16, ml_dtypes.bfloat16):
 """
 
 FORK_WHILE_COMPILING = """
-import os, signal, threading, hal
+import os, signal, sys, threading, hal
 from hal_cpu.simd import jit
 
 inside, forking = threading.Event(), threading.Event()
 hal.Place("cpu")
+sys.unraisablehook = lambda failure: print(failure.exc_value, flush=True)
 os.register_at_fork(before=forking.set)
 compile = jit._compile
 
 def held_until_the_fork(*args):
     inside.set()
     forking.wait()
+    import concurrent.futures.thread  # as Numba's extensions may, while the fork waits
     return compile(*args)
 
 jit._compile = held_until_the_fork

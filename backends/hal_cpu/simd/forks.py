@@ -4,11 +4,16 @@ A fork waits for it. Otherwise a child could inherit a half-imported Numba, or i
 held by a thread that the child does not have.
 """
 
-# The hook registered last runs first. That of logging takes a lock that the compiler needs, so it
-# must be registered before this one, and not when Numba is imported.
+import contextlib
 import logging  # noqa: F401
 import os
 import threading
+
+# Modules whose fork hooks take locks must come before this one, and not with Numba or its
+# extensions. The hook registered last runs first, and the compiler needs the lock of logging. And a
+# hook registered while a fork waits here would release a lock that it never took.
+with contextlib.suppress(RuntimeError):  # it cannot be imported once the main thread has ended
+    import concurrent.futures.thread  # noqa: F401
 
 compiling = threading.RLock()
 
