@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 from hal.errors import DeviceError, UnsupportedError
 from hal.memory.allocator import Allocator
@@ -215,6 +215,10 @@ class Context(Hooked):
         if self in stack:
             position = stack.index(self)
             entered.set(stack[:position] + stack[position + 1 :])
+
+    def __reduce__(self) -> NoReturn:
+        # A copy would give the stream back when it is dropped.
+        raise TypeError("a Context cannot be copied or pickled; keep its place, and make a new one")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.place} at {id(self):#x}>"

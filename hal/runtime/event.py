@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from hal.errors import DeviceError, UnsupportedError
 from hal.runtime import reaper
@@ -151,6 +151,9 @@ class Event(Hooked):
         if (record := self._record) is not None:
             self.place._check_usable()
             queue.wait_for(record.queue, record.ticket, record.faults)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an event cannot be copied or pickled; it belongs to this process's queues")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self.place}, {self.status.name}>"

@@ -1,5 +1,6 @@
 """What waits mean, and the lives of contexts."""
 
+import copy
 import gc
 import threading
 import weakref
@@ -24,6 +25,15 @@ def test_a_host_event_goes_through_its_states():
     assert event.status is EventStatus.FAILED
     with pytest.raises(hal.DeviceError, match="no data"):
         event.query()
+
+
+def test_contexts_and_events_refuse_copies_whose_end_would_be_theirs(place):
+    context, gate = gated(place)
+    for original in (context, gate, context.record()):
+        with pytest.raises(TypeError, match="cannot be copied or pickled"):
+            copy.copy(original)
+    gate.set_finished()
+    context.synchronize()
 
 
 def test_record_and_reset_neither_release_nor_strand_a_wait(place):
