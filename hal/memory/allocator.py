@@ -7,7 +7,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsIndex
 
 from hal import settings
 from hal.errors import DeviceError, OutOfMemoryError
@@ -119,8 +119,11 @@ class Allocator(ABC):
 
     @limit.setter
     def limit(self, nbytes: int | None) -> None:
+        advice = f"the limit is {nbytes!r}; give a whole number of bytes, or None for no limit"
+        if not (nbytes is None or isinstance(nbytes, SupportsIndex)):
+            raise TypeError(advice)
         if nbytes is not None and (nbytes := operator.index(nbytes)) < 0:
-            raise ValueError(f"the limit is {nbytes}; give a number of bytes, or None for no limit")
+            raise ValueError(advice)
         self._pool.limit = nbytes
         if nbytes is not None and self.stats().reserved > nbytes:
             self.release()
@@ -191,6 +194,9 @@ class Allocator(ABC):
         elif self.limit is not None and stats.reserved + needed > self.limit:
             cause = "that would pass the allocator's limit"
             remedy = "Drop tensors, use smaller batches or raise allocator.limit (HAL_MEMORY_LIMIT)"
+        elif nbytes > pool.capacity:
+            cause = f"the device holds only {describe(pool.capacity)} when it is full"
+            remedy = "Check the shape, or use smaller batches"
         else:
             cause = f"the device, which has {describe(pool.capacity)} in all, is full"
             remedy = "Drop tensors, use smaller batches or free what other programs hold"

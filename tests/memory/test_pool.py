@@ -75,6 +75,14 @@ def test_the_cap_on_one_buffer_is_told_from_a_full_device(sim):
     assert hal.full((2,), 1, "int64", sim).tolist() == [1, 1]
 
 
+def test_a_request_beyond_the_whole_device_and_a_bad_limit_are_named_as_such():
+    allocator = own_allocator(hal.Context("cpu"))
+    with pytest.raises(hal.OutOfMemoryError, match=r"holds only.*Check the shape"):
+        allocator.allocate(1 << 60)
+    with pytest.raises(TypeError, match="'2GiB'; give a whole number of bytes"):
+        allocator.limit = "2GiB"
+
+
 def test_idle_chunks_of_another_allocator_cause_no_error(sim):
     sim.room = 100 * MIB
     other = own_allocator(hal.Context(sim))
