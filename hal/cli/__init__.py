@@ -7,6 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import hal
 from hal.cli import bench, check, demo, info, output
@@ -21,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
     try:
-        status: int = _COMMANDS[args.command].run(args)
+        with output.only_json() if args.json else nullcontext():
+            status: int = _COMMANDS[args.command].run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         output.note("hal: interrupted")

@@ -5,12 +5,27 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
+from typing import Any, Self, TextIO
+
+_json_file: ContextVar[TextIO | None] = ContextVar("hal.json_file", default=None)
+
+
+@contextmanager
+def only_json() -> Iterator[None]:
+    """Keep stdout for `print_json`: a plugin may print as it loads."""
+    token = _json_file.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_file.reset(token)
 
 
 def print_json(report: Any) -> None:
-    print(json.dumps(report, indent=2, allow_nan=False))
+    print(json.dumps(report, indent=2, allow_nan=False), file=_json_file.get())
 
 
 def note(message: str) -> None:

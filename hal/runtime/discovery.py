@@ -11,10 +11,11 @@ import operator
 import re
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from numbers import Real
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from hal.errors import BackendUnavailableError, UnknownPlaceError
 from hal.runtime import table
@@ -23,10 +24,15 @@ from hal.runtime.backend import API_VERSION, Backend
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+T = TypeVar("T")
 GROUP = "hal.backends"
 NAME = re.compile(r"[a-z][a-z0-9_.-]*")
 _OWN_DISTRIBUTION = "lodhal"
 _COPIES = ("memcpy_h2d", "memcpy_d2h", "memcpy_d2d")
+_INFO_FIELDS: dict[str, type] = {
+    "name": str, "kind": str, "total_memory": Real, "max_alloc_size": Real, "dtypes": Collection,
+    "driver_version": str,
+}  # fmt: skip
 
 # The plugins that this thread is loading, innermost first.
 _loading: ContextVar[tuple[Plugin, ...]] = ContextVar("hal.loading", default=())
@@ -58,11 +64,10 @@ class Plugin:
             try:
                 # Half an import proves nothing: the rest may define what is missing now.
                 final = not self.is_being_imported()
-                with self._isolated(final):
-                    named = _import(self.entry_point)
-                with self.lock, self._isolated(final):
+                named = self._isolated(lambda: _import(self.entry_point), final)
+                with self.lock:
                     if self.backend is None:
-                        self.backend = self._make_backend(named)
+                        self.backend = self._isolated(lambda: self._make_backend(named), final)
             finally:
                 _loading.reset(token)
                 if self.backend is None and self.failure is not None:
@@ -72,11 +77,15 @@ class Plugin:
     def open(self) -> list[Any]:
         """Start the driver, and return its places."""
         backend = self.load()
-        with self.lock, self._isolated():
+
+        def start() -> list[Any]:
             if self.places is None:
                 self.started = True
                 self.places = _open_devices(backend)
             return self.places
+
+        with self.lock:
+            return self._isolated(start)
 
     def fail(self, reason: str, missing: str = "plugin", remedy: str = "") -> None:
         self.failure = self._error(reason, missing, remedy)
@@ -99,14 +108,15 @@ class Plugin:
             remedy=remedy,
         )
 
-    @contextmanager
-    def _isolated(self, final: bool = True) -> Iterator[None]:
-        """Turn whatever the plugin raises into its failure, which is kept if `final`."""
+    def _isolated(self, step: Callable[[], T], final: bool = True) -> T:
+        """Turn whatever `step` raises into the plugin's failure, which is kept if `final`.
+
+        This is no `contextmanager`, as that would let a plugin's StopIteration through.
+        """
         failure = self.failure
         if failure is None:
             try:
-                yield
-                return
+                return step()
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # sys.exit() in a plugin must not end the program
@@ -124,8 +134,9 @@ class Plugin:
             reason = "".join(traceback.format_exception_only(error)).strip()
             failure = self._error(reason, remedy=f"Repair or uninstall {self.distribution}.")
         # Frames would keep the caller's variables alive for good, so keep them as text.
-        error.add_note("".join(traceback.format_exception(error)).rstrip())
-        error.__cause__ = error.__context__ = None
+        with suppress(Exception):  # the error may be frozen
+            error.add_note("".join(traceback.format_exception(error)).rstrip())
+            error.__cause__ = error.__context__ = None
         failure.__cause__ = error.with_traceback(None)
         return failure
 
@@ -175,6 +186,9 @@ def _open_devices(backend: Backend) -> list[Any]:
     for place in places:  # lists of places must not trip over these later
         if not isinstance(place.info, PlaceInfo):
             raise TypeError(f"Place.driver_open returned {place.info!r}, not a PlaceInfo")
+        for field, kind in _INFO_FIELDS.items():
+            if not isinstance(value := getattr(place.info, field), kind):
+                raise TypeError(f"the {field} of {place} is {value!r}, not {kind.__name__}")
         if not isinstance(place.priority, int | float):
             raise TypeError(f"the priority of {place} is {place.priority!r}, not a number")
     return places

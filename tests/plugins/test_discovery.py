@@ -22,6 +22,12 @@ BROKEN = {
     "syntax": ("def (", "SyntaxError"),
     "recurses": ("def f(): f()\nf()", "RecursionError"),
     "unprintable": ("class E(Exception):\n __str__ = None\nraise E", "unprintable.E"),
+    "stops": ("next(iter([]))", "StopIteration"),
+    "frozen": (
+        "import dataclasses\n@dataclasses.dataclass(frozen=True)\n"
+        "class E(Exception):\n code: int\nraise E(5)",
+        "frozen.E: 5",
+    ),
     "unnamed": ("", "has no attribute 'B'"),
     "number": ("B = 3", "number:B is not a subclass of hal.plugin.Backend"),
     "instance": ("B = ToyBackend('x')", "is not a subclass of hal.plugin.Backend"),
@@ -70,6 +76,12 @@ BROKEN = {
     "infoless": (
         "class P(ToyPlace):\n def driver_open(self): pass\nclass B(ToyBackend):\n place_class = P",
         "not a PlaceInfo",
+    ),
+    "sizeless": (
+        "class P(ToyPlace):\n def driver_open(self):\n"
+        "  return plugin.PlaceInfo(name='a', kind='gpu', total_memory=None, max_alloc_size=1)\n"
+        "class B(ToyBackend):\n place_class = P",
+        "total_memory of sizeless:0 is None",
     ),
     "unranked": (
         "class P(ToyPlace):\n priority = 'high'\nclass B(ToyBackend):\n place_class = P",
@@ -148,6 +160,14 @@ def test_the_missing_part_is_reported(survey):
 )
 def test_a_bad_entry_point_is_listed_with_its_cause(survey, distribution, cause):
     assert cause in survey["records"][distribution][1]
+
+
+def test_a_plugins_banner_stays_out_of_a_commands_json(site):
+    site.module("loud", "print('Acme runtime 3')\nfrom hal_toy import ToyBackend")
+    site.install("acme", acme="loud:ToyBackend")
+    done = site.python("-m", "hal", "info", "--json")
+    assert "acme" in [backend["name"] for backend in json.loads(done.stdout)["backends"]]
+    assert "Acme runtime 3" in done.stderr
 
 
 def test_a_kept_failure_does_not_keep_the_callers_variables_alive(site):
