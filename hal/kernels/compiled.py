@@ -31,8 +31,8 @@ class CompiledKernel:
         `args` are tensors, each passed as one pointer, and NumPy scalars. `writes` lists the
         positions that the kernel writes; by default every tensor that is not read-only.
         """
-        if (n := operator.index(n)) < 0:
-            raise ValueError(f"n is {n}; the number of work-items must not be negative")
+        if not 0 <= (n := operator.index(n)) < 2**62:
+            raise ValueError(f"n is {n}; it must not be negative, and must be below 2**62")
         tensors = {i: arg for i, arg in enumerate(args) if isinstance(arg, Tensor)}
         for position, arg in enumerate(args):
             self._check_argument(position, arg)

@@ -134,6 +134,7 @@ def test_bad_arguments_are_refused_before_anything_is_queued(place):
     two, n, offsets = np.float32(2), np.int64(3), hal.LoD([[0, 3]]).device(place)
     cases = [
         (ValueError, "not be negative", (-1, x, x, two, n), None),
+        (ValueError, "must be below", (2**70, x, x, two, n), None),
         (TypeError, "integer", (3.0, x, x, two, n), None),
         (TypeError, "argument 0 .* ndarray", (3, np.ones(3, "float32"), x, two, n), None),
         (TypeError, "argument 2 .* str_", (3, x, x, np.str_("2"), n), None),
@@ -161,3 +162,21 @@ def test_an_error_in_a_cpu_kernel_fails_its_output_alone():
     with pytest.raises(IndexError):
         out.numpy()
     assert x.tolist() == [0, 1, 2]
+
+
+def test_launches_survive_memory_that_is_cut_up_anew(place):
+    """NVIDIA's OpenCL crashes if sub-buffers overlap, as those of reused memory could."""
+    rng, live = np.random.default_rng(0), {}
+    contexts = [hal.Context(place) for _ in range(3)]
+    for _ in range(40):
+        contexts[0].wait(gate := hal.HostEvent())
+        for step in range(30):
+            n = int(rng.choice([2, 10, 80, 256, 1000]))
+            with contexts[rng.integers(3)]:
+                live[rng.integers(6)] = out = hal.empty(n, "float32", place)
+                double(count(n, place), out)
+            if step == 15:
+                gate.set_finished()
+        for out in live.values():
+            out.native()
+            np.testing.assert_array_equal(out.numpy(), 2 * np.arange(out.size))
