@@ -31,15 +31,14 @@ class OpenClAllocator(Allocator):
         except cl.Error as error:
             raise _allocation_error(error) from error
         self._held += nbytes
-        driver.kept[id(buffer)] = buffer
+        self._device.chunks[buffer.int_ptr] = buffer
         return Chunk(buffer.int_ptr, buffer)
 
     def driver_free(self, chunk: Chunk) -> None:
         self._held -= chunk.handle.size
-        driver.kept.pop(id(chunk.handle)).release()
+        self._device.chunks.pop(chunk.base_ptr).release()
 
     def driver_view(self, chunk: Chunk, offset: int, nbytes: int) -> Any:
-        # Never the chunk itself: two queues that write one cl_mem at once are undefined.
         with driver.translated("make a sub-buffer"):
             return chunk.handle.get_sub_region(offset, nbytes)
 

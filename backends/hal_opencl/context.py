@@ -15,9 +15,11 @@ class OpenClContext(Context):
         cl = driver.binding()
         self.device = self.place.device
         properties = cl.command_queue_properties
-        self._borrowed = stream is not None
         if stream is None:
-            stream = self._own_queue()
+            with driver.translated("make a queue"):
+                stream = cl.CommandQueue(
+                    self.device.cl_context, properties=properties.PROFILING_ENABLE
+                )
         elif not isinstance(stream, cl.CommandQueue):
             raise TypeError(f"stream must be a pyopencl.CommandQueue, not {stream!r}")
         elif stream.context != self.device.cl_context:
@@ -27,20 +29,9 @@ class OpenClContext(Context):
             )
         elif stream.properties & properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise ValueError("the queue runs out of order, and a context needs one in order")
-        self.queue = driver.kept[id(stream)] = stream
-
-    def _own_queue(self) -> Any:
-        try:
-            return self.device.idle_queues.pop()
-        except IndexError:
-            cl = driver.binding()
-            timed = cl.command_queue_properties.PROFILING_ENABLE
-            with driver.translated("make a queue"):
-                return cl.CommandQueue(self.device.cl_context, properties=timed)
+        self.queue = stream
 
     def driver_close(self) -> None:
-        if not self._borrowed:
-            self.device.idle_queues.append(self.queue)
         self.queue = None
 
     def driver_wait(self, marker: Any) -> None:

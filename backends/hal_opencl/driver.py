@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,14 +13,6 @@ _GET_A_DRIVER = (
     "Install your GPU's OpenCL driver, or the extra 'pocl' for a CPU device. In a container, "
     "OCL_ICD_VENDORS may have to name a folder with the driver's .icd file."
 )
-
-
-kept: dict[int, Any] = {}
-"""Objects, by id, that not even Python's shutdown may release, which it does in no set order.
-
-NVIDIA's driver can crash on releasing a sub-buffer after its parent or a queue that used it.
-"""
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
 
 @cache

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 # The owners of borrowed memory, and the queues that use it. They are held here, as a tensor that
 # dies in a reference cycle would have them finalized at once.
 _lenders: dict[int, tuple[object, dict[Any, int]]] = {}
-_MOST_VIEWS = 1 << 14
 
 
 class _HostBytes:
@@ -77,8 +76,6 @@ def device_view(tensor: Tensor) -> Any:
     views, key = storage.chunk._views, (storage.offset, storage.nbytes)
     view = views.get(key)
     if view is None and storage.nbytes:
-        if len(views) > _MOST_VIEWS:  # work that runs after its tensors are dropped leaves some
-            views.clear()
         view = views[key] = storage.place.allocator.driver_view(storage.chunk, *key)
     return view
 

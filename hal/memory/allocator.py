@@ -76,7 +76,7 @@ class Allocator(ABC):
     def driver_view(self, chunk: Chunk, offset: int, nbytes: int) -> Any:
         """The driver's object for part of a chunk, which `hal.plugin.device_view` gives kernels.
 
-        The core keeps it for reuse, and drops it before it frees the chunk. Any thread calls it.
+        The core drops it before those bytes serve again. Any thread calls it.
         """
         return chunk.handle[offset : offset + nbytes]
 

@@ -123,7 +123,8 @@ class Pool:
             block = storage.block
             assert block is not None
             block.pending = storage.uses.copy()
-            block.chunk._views.pop((storage.offset, storage.nbytes), None)
+            storage.returned = True
+            storage.drop_view()
             self._taken.remove(block)
             self.allocated -= block.size
             for consumer in (storage.consumers or {}).values():
@@ -193,7 +194,6 @@ class Pool:
             if block.free and _ready(block, None, 0) and block.whole:
                 self._blocks.remove(block)
                 self.reserved -= block.size
-                block.chunk._views.clear()
                 # Last, as the chunk must not serve again even if this is cut short. A lost
                 # device says so to those who use it.
                 with suppress(DeviceError):

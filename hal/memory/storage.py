@@ -38,7 +38,7 @@ class Chunk:
 
     base_ptr: int
     handle: Any = None
-    # The core's: `driver_view` by offset and size. Kept here, so that none outlives its chunk.
+    # The core's: `driver_view` by offset and size.
     _views: dict[tuple[int, int], Any] = field(default_factory=dict, init=False, repr=False)
 
 
@@ -51,7 +51,7 @@ class Storage:
 
     __slots__ = (
         "block", "chunk", "consumers", "faults", "home", "nbytes", "offset", "place", "ptr",
-        "shared", "uses", "view", "writer", "written",
+        "returned", "shared", "uses", "view", "writer", "written",
     )  # fmt: skip
 
     def __init__(self, place: Any, chunk: Chunk, offset: int, nbytes: int) -> None:
@@ -61,6 +61,7 @@ class Storage:
         self.nbytes = nbytes
         self.ptr = chunk.base_ptr + offset
         self.block: Block | None = None  # None for zero bytes and for borrowed memory
+        self.returned = False  # to the pool, though work in a backlog may still use it
         self.view: Any = None  # of host memory: an array over these bytes
         # Each queue's last ticket that reads or writes. The pool shares this very dict.
         self.uses: dict[Any, int] = {}
@@ -72,3 +73,7 @@ class Storage:
         self.shared = 0  # above 0 if it has lately passed between queues
         self.faults: tuple[tuple[int, int, Any], ...] = ()  # (start, end, fault), in bytes
         self.consumers: dict[Any, Any] | None = None  # outside libraries that it was exported to
+
+    def drop_view(self) -> None:
+        """Before these bytes serve another allocation: drivers mishandle views that overlap."""
+        self.chunk._views.pop((self.offset, self.nbytes), None)

@@ -253,8 +253,7 @@ class Queue(DeviceTimeline):
             if self._fail(job, ticket, error, inline):
                 raise
         finally:
-            job.args = job.consumers = ()
-            job.reads, job.writes, job.needs = [], [], {}
+            job.finish()
             self._advance_to(ticket)
 
     def _wait_for_dependencies(self, job: Job) -> None:

@@ -74,3 +74,11 @@ class Job:
     def disown(self) -> None:
         """Stop keeping the tensors' memory from the pool, which knows of this job."""
         self.bind([arg._unowned() if isinstance(arg, Span) else arg for arg in self.args])
+
+    def finish(self) -> None:
+        """Let go of everything, also of views made for tensors that the program has dropped."""
+        for span in (*self.reads, *self.writes):
+            if span._storage.returned:
+                span._storage.drop_view()
+        self.args = self.consumers = ()
+        self.reads, self.writes, self.needs = [], [], {}

@@ -199,7 +199,7 @@ def test_threads_never_share_a_block(context):
     assert context.allocator.stats().allocated == 0
 
 
-def test_no_view_of_the_driver_outlives_its_chunk(monkeypatch):
+def test_no_view_of_the_driver_outlives_its_allocation(monkeypatch):
     place, views = simulated.new_place("full"), []
     make_view, free = simulated.Allocator.driver_view, place.allocator._pool._free
 
@@ -216,6 +216,7 @@ def test_no_view_of_the_driver_outlives_its_chunk(monkeypatch):
     place.context.wait(gate := hal.HostEvent())
     # The fill runs after its tensor is dropped, and a traceback might hold on to the storage.
     storage = hal.zeros(100, "int64", place)._storage
+    assert place.allocator.stats().allocated == 0
     gate.set_finished()
     assert place.allocator.release() > 0
     assert views and storage.nbytes

@@ -2,38 +2,37 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from typing import Any
 
 import numpy as np
 
-from hal.plugin import Tensor, device_view, host_view, implement
+from hal.plugin import Tensor, host_view, implement
 from hal_opencl import driver
 
 # Dropping the event of an unfinished host copy blocks while it holds the GIL, so they wait here.
 _unfinished: dict[int, list[Any]] = {}  # by queue, oldest first
 _lock = threading.RLock()
-driver.kept[id(_unfinished)] = _unfinished  # a forked child would wait for them for ever
+# A forked child has no driver threads, so it would wait for ever if its exit dropped them.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfinished))
 
 
 def memcpy_h2d(context: Any, dst: Tensor, src: Tensor) -> None:
-    _host_copy(context, device_view(dst), _bytes(src), dst_offset=dst.byte_offset)
+    buffer, offset = context.device.locate(dst)
+    _host_copy(context, buffer, _bytes(src), dst_offset=offset)
 
 
 def memcpy_d2h(context: Any, dst: Tensor, src: Tensor) -> None:
-    _host_copy(context, _bytes(dst), device_view(src), src_offset=src.byte_offset)
+    buffer, offset = context.device.locate(src)
+    _host_copy(context, _bytes(dst), buffer, src_offset=offset)
 
 
 def memcpy_d2d(context: Any, dst: Tensor, src: Tensor) -> None:
-    copy_bytes(
-        context, device_view(dst), dst.byte_offset, device_view(src), src.byte_offset, dst.nbytes
-    )
-
-
-def copy_bytes(context: Any, dst: Any, dst_offset: int, src: Any, src_offset: int, n: int) -> None:
+    (target, to), (source, start) = map(context.device.locate, (dst, src))
     with driver.translated("copy"):
         driver.binding().enqueue_copy(
-            context.queue, dst, src, byte_count=n, src_offset=src_offset, dst_offset=dst_offset
+            context.queue, target, source, byte_count=dst.nbytes, src_offset=start, dst_offset=to
         )
         context.queue.flush()
 

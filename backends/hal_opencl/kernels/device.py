@@ -41,14 +41,24 @@ class OpenClDevice(Device):
             min(cl_device.local_mem_size, 48 << 10),
         )
         self.cl_device = cl_device
-        self.idle_queues: list[Any] = []  # of closed contexts; see driver.kept
+        self.chunks: dict[int, Any] = {}  # by base_ptr
+        # Two queues that write one cl_mem at once are undefined, so each allocation gets a
+        # sub-buffer. NVIDIA's driver allows that, but crashes on releasing sub-buffers that have
+        # overlapped. There, only users' kernels and arrays get them.
+        self._avoids_sub_buffers = nvidia
         self.buffer_alignment = cl_device.mem_base_addr_align // 8
         exact = cl_device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
         with driver.translated(f"open {cl_device.name}"):
             self.cl_context = cl.Context([cl_device])
             self.service_queue = cl.CommandQueue(self.cl_context)  # the allocators'
-        driver.kept[id(self.service_queue)] = self.service_queue
+
+    def locate(self, tensor: Tensor) -> tuple[Any, int]:
+        """The buffer through which our kernels and copies reach a tensor, and its offset there."""
+        allocation = tensor.allocation
+        if self._avoids_sub_buffers and (chunk := self.chunks.get(allocation.base_ptr)):
+            return chunk, allocation.offset + tensor.byte_offset
+        return device_view(tensor), tensor.byte_offset
 
     def compile(self, source: str, name: str, options: Sequence[str] = ()) -> Any:
         cl = driver.binding()
@@ -77,7 +87,7 @@ class OpenClDevice(Device):
         ) -> None:
             values: list[Any] = []
             for tensor in tensors:
-                values += (None, 0) if tensor is None else (device_view(tensor), tensor.byte_offset)
+                values += (None, 0) if tensor is None else self.locate(tensor)
             values += integers
             try:
                 with lock:
