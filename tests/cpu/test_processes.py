@@ -72,8 +72,12 @@ def plugin_copy(tmp_path):
     return target
 
 
+def first_on_path(package):
+    return os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
+
+
 def test_cache_holds_only_what_was_called_and_follows_every_source(tmp_path, plugin_copy):
-    settings = {"NUMBA_CACHE_DIR": tmp_path / "cache", "PYTHONPATH": plugin_copy.parent}
+    settings = {"NUMBA_CACHE_DIR": tmp_path / "cache", "PYTHONPATH": first_on_path(plugin_copy)}
     program = SUM + "print('numba.np.linalg' in sys.modules)"  # the compiler imports it
     assert run(program, **settings) == "[3.0, 0.0, 3.0]\nTrue"
     assert run(program, **settings) == "[3.0, 0.0, 3.0]\nFalse"
@@ -88,7 +92,7 @@ def test_works_where_no_cache_can_be_written(tmp_path, plugin_copy):
     blocked = plugin_copy / "simd" / "__pycache__"
     blocked.touch()
     nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), blocked / "below")
-    assert run(SUM, PYTHONPATH=plugin_copy.parent, **nowhere) == "[3.0, 0.0, 3.0]"
+    assert run(SUM, PYTHONPATH=first_on_path(plugin_copy), **nowhere) == "[3.0, 0.0, 3.0]"
     assert not list(tmp_path.rglob("*.nbc"))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 import hal
 
@@ -27,6 +28,7 @@ sys.addaudithook(audit)
 
 
 def test_a_cluster_gives_the_result_of_one_process_and_stays_on_loopback(tmp_path):
+    pytest.importorskip("distributed")
     rng, path = np.random.default_rng(0), tmp_path / "clicks.parquet"
     lists = [None, *(rng.random(n).tolist() for n in rng.integers(0, 20, 99))]
     table = pa.table({"x": pa.array(lists, pa.list_(pa.float32()))})

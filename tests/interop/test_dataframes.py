@@ -9,8 +9,7 @@ ITEMS = [[[1.0, 2.0], []], [], [[3.0]]]
 
 
 def test_polars_series_pass_both_ways():
-    import polars as pl
-
+    pl = pytest.importorskip("polars")
     series = pl.concat([pl.Series(ITEMS), pl.Series([None, [[4.0]]])], rechunk=False)[1:]
     tensor = hal.from_arrow(series, "cpu", nulls="empty")
     assert tensor.tolist() == [[], [[3.0]], [], [[4.0]]]
@@ -20,8 +19,7 @@ def test_polars_series_pass_both_ways():
 
 @pytest.mark.parametrize("suffix", ["parquet", "ipc"])
 def test_polars_files_pass_both_ways(suffix, tmp_path):
-    import polars as pl
-
+    pl = pytest.importorskip("polars")
     path = tmp_path / f"t.{suffix}".replace("ipc", "arrow")
     getattr(pl.DataFrame({"name": ["a", "b", "c"], "x": ITEMS}), f"write_{suffix}")(path)
     hal.save(hal.load(path, "cpu"), path)
@@ -29,8 +27,7 @@ def test_polars_files_pass_both_ways(suffix, tmp_path):
 
 
 def test_awkward_arrays_pass_both_ways():
-    import awkward as ak
-
+    ak = pytest.importorskip("awkward")
     array = ak.Array(ITEMS)[::-1]
     for source in (array, ak.to_arrow(array)):
         assert hal.from_arrow(source, "cpu").tolist() == ITEMS[::-1]
