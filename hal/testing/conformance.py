@@ -6,7 +6,7 @@
 
     class TestMyDevice(Conformance):
         place_name = "mydevice:0"
-        expected_failures = {"test_softmax*float16*": "exp is too coarse in half precision"}
+        expected_failures = {"test_softmax*-float16*": "exp is too coarse in half precision"}
 
 Each key is a test's name, in which `*` stands for any text. A test that is listed must fail.
 A missing device skips every test, and a broken plugin fails them. An optional feature that the
