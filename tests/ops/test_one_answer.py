@@ -163,3 +163,12 @@ def test_operators_do_not_wait_and_upload_offsets_once(place, monkeypatch):
     context.close()
     assert padded.tolist() == [[0.5, 0.5], [0, 0], [1, 0]]
     assert len(uploads) == (0 if place.is_host else 1)
+
+
+def test_integer_maximum_of_very_long_sequences_in_wide_rows(place):
+    # A whole work-group joins the pieces of such sequences, in vectors of 16 bytes.
+    lod = hal.LoD.from_lengths([[1028, 40833, 4, 20833]])
+    values = np.random.default_rng(0).integers(-1000, -1, (lod[0][-1], 16), np.int16)
+    x, expected = hal.tensor(values, lod, place), np.maximum.reduceat(values, lod[0][:-1])
+    for _ in range(6):
+        assert np.array_equal(hal.ops.sequence_pool(x, "max").numpy(), expected)

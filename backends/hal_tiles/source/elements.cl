@@ -13,7 +13,13 @@
 #define WORD(bytes) GLUE(Word, bytes)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+// Integer vectors unroll on a CPU too. Else their structs stay in memory, where PoCL 3.0 loses half
+// of one of 16 bytes in a loop with barriers.
+#if defined(T) && !SINGLE && !DOUBLE
+#define EACH(v) _Pragma("unroll") for (int v = 0; v < V; v++)
+#else
 #define EACH(v) UNROLL for (int v = 0; v < V; v++)
+#endif
 
 typedef u8 Word1;
 typedef u16 Word2;
