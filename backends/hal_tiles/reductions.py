@@ -9,7 +9,7 @@ import numpy as np
 
 from hal.plugin import Tensor, scratch
 from hal_tiles.device import Device, Launch
-from hal_tiles.elements import DType, alignment, bits_of, c_type
+from hal_tiles.elements import WORD, DType, alignment, bits_of, c_type
 from hal_tiles.geometry import Geometry
 from hal_tiles.plans import check_status, new_status, tile_plan
 
@@ -85,6 +85,8 @@ def pool(
     device: Device = context.device
     limit, sequences = x.shape[0], out.shape[0]
     bits = device.position(x) | device.position(out)
+    if out.dtype != x.dtype and alignment(device.position(out)) < WORD:
+        bits |= x.dtype.itemsize  # a vector of wider results would need more alignment
     scaling = None if factors is None else "rows"
     if ids is None and factors is not None and factors.size > limit:
         bits, scaling = bits | device.position(factors), "each"
