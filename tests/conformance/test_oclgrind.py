@@ -18,8 +18,9 @@ x.numpy()
 """
 
 
-# Oclgrind cannot run an intrinsic that forced inlining leaves behind.
-OPTIONS = ["--data-races", "--build-options", "-Dalways_inline=noinline"]
+# Oclgrind cannot run an intrinsic that forced inlining leaves behind. Its optimiser turns a cast
+# of an array of vectors to its elements into an index past the first vector, and reports that.
+OPTIONS = ["--data-races", "--build-options", "-cl-opt-disable -Dalways_inline=noinline"]
 
 
 def findings(tmp_path, *arguments, group_limit=1024):
