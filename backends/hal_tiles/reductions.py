@@ -77,8 +77,9 @@ def pool(
     pad_bits: int,
     index: Tensor | None,
     out: Tensor,
+    trusted: bool = False,
 ) -> None:
-    """Pool the rows of `x`, or those that `ids` picks.
+    """Pool the rows of `x`, or those that `ids` picks, which are in range if they are `trusted`.
 
     `factors` has one number for each pooled row, or without ids perhaps the shape of `x`.
     """
@@ -97,7 +98,8 @@ def pool(
     if recipe is None:
         recipe = device.recipes[variant] = _Pooling(device, *variant)
     geometry = recipe.geometry
-    rows, status = (limit, None) if ids is None else (ids.shape[0], new_status(context))
+    rows = limit if ids is None else ids.shape[0]
+    status = None if ids is None or trusted else new_status(context)
     tiles = -(-rows // geometry.rows)
     plan, partial = _workspace(context, geometry, offsets, tiles)
     recipe.tiles(

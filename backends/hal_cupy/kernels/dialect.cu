@@ -35,6 +35,7 @@ struct alignas(16) Word16 {
 #define ATOMIC_NEXT(counter) atomicAdd(counter, 1u)
 #define ATOMIC_OR atomicOr
 #define LEADING_ZEROS __clz
+#define POPCOUNT __popc
 #define AS_FLOAT __uint_as_float
 #define AS_BITS __float_as_uint
 #define EXP_FLOAT __expf

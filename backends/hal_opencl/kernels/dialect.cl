@@ -41,6 +41,7 @@ typedef uint4 Word16;
 #define ATOMIC_NEXT atomic_inc
 #define ATOMIC_OR atomic_or
 #define LEADING_ZEROS clz
+#define POPCOUNT popcount
 #define AS_FLOAT as_float
 #define AS_BITS as_uint
 #define LOG_FLOAT log
