@@ -6,6 +6,7 @@ next span, and the stores stop at the end of the tile, so no span needs a tail.
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,18 @@ from hal.plugin import Context, Tensor, host_view, parallel_copy, parallel_for
 from hal_cpu.kernels import tiles
 from hal_cpu.kernels.ids import Ids
 from hal_cpu.kernels.tiles import Batch
-from hal_cpu.simd import Buffer, Fixed, Value, constant, kernel, loop, maximum, minimum, when
+from hal_cpu.simd import (
+    Buffer,
+    Fixed,
+    Value,
+    constant,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    when,
+    writing,
+)
 
 _VECTOR_BYTES = 64
 _NARROW_WORDS = 7
@@ -27,6 +39,10 @@ class Rows(NamedTuple):
 
     width: Any
     lanes: int
+    streams: bool
+
+    def writing(self, out: Buffer, top: Value, bottom: Value) -> AbstractContextManager[Buffer]:
+        return writing(out, top * self.width, bottom * self.width, self.lanes, self.streams)
 
     def copy(self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value) -> None:
         lanes, narrow = self.lanes, isinstance(self.width, Fixed)
@@ -80,6 +96,7 @@ def _layout(x: Tensor, out: Tensor, longest: int = 1 << 62) -> tuple[Rows, np.dt
     """
     nbytes = tiles.width_of(x) * x.dtype.itemsize
     word, tile_rows = min(nbytes & -nbytes, 8), max(1, tiles.TILE_BYTES // nbytes)
+    streams = out.nbytes >= tiles.STREAM_BYTES
     if (
         nbytes < _VECTOR_BYTES
         and nbytes // word <= _NARROW_WORDS
@@ -87,8 +104,8 @@ def _layout(x: Tensor, out: Tensor, longest: int = 1 << 62) -> tuple[Rows, np.dt
     ):
         width = nbytes // word
         rows = min(tiles.rows_per_vector(width), 1 << (longest - 1).bit_length())
-        return Rows(Fixed(width), Fixed(rows * width)), _WORDS[word], tile_rows
-    return Rows(nbytes, Fixed(_VECTOR_BYTES)), _WORDS[1], tile_rows
+        return Rows(Fixed(width), Fixed(rows * width), streams), _WORDS[word], tile_rows
+    return Rows(nbytes, Fixed(_VECTOR_BYTES), streams), _WORDS[1], tile_rows
 
 
 def _pad_row(pad: Any, x: Tensor, word: np.dtype[Any]) -> Any:
@@ -127,11 +144,11 @@ def _copy_rows(
     out: Buffer,
 ) -> None:
     tile = batch.tile(number)
-    out = out.until(tile.bottom * rows.width)
-    move = {1: rows.copy, 0: rows.repeat, -1: rows.reverse}[step]
-    for s, top, bottom in batch.pieces(tile):
-        source = (s if starts is None else starts[s]) + (top - batch.offsets[s]) * step
-        move(out, top, x, source, bottom - top)
+    with rows.writing(out, tile.top, tile.bottom) as out:
+        move = {1: rows.copy, 0: rows.repeat, -1: rows.reverse}[step]
+        for s, top, bottom in batch.pieces(tile):
+            source = (s if starts is None else starts[s]) + (top - batch.offsets[s]) * step
+            move(out, top, x, source, bottom - top)
 
 
 def pad_rows(
@@ -157,21 +174,21 @@ def _pad_rows(
 ) -> None:
     top = number * tile_rows
     bottom = minimum(top + tile_rows, (offsets.size - 1) * length)
-    out = out.until(bottom * rows.width)
-    for s in loop(top // length, (bottom - 1) // length + 1):
-        base, count = s * length, offsets[s + 1] - offsets[s]
-        with when(length < 4):  # so few rows of each sequence make no stream
-            later = minimum(s + 8, offsets.size - 2)
-            rows.prefetch(x, offsets[later + 1] - length if left else offsets[later])
-        first, last = maximum(base, top), minimum(base + length, bottom)
-        start = base + length - count if left else base  # where row 0 belongs, even if cut off
-        edge = minimum(maximum(start if left else start + count, first), last)
-        if left:
-            rows.repeat(out, first, pad, constant(0), edge - first)
-            rows.copy(out, edge, x, offsets[s] + edge - start, last - edge)
-        else:
-            rows.copy(out, first, x, offsets[s] + first - start, edge - first)
-            rows.repeat(out, edge, pad, constant(0), last - edge)
+    with rows.writing(out, top, bottom) as out:
+        for s in loop(top // length, (bottom - 1) // length + 1):
+            base, count = s * length, offsets[s + 1] - offsets[s]
+            with when(length < 4):  # so few rows of each sequence make no stream
+                later = minimum(s + 8, offsets.size - 2)
+                rows.prefetch(x, offsets[later + 1] - length if left else offsets[later])
+            first, last = maximum(base, top), minimum(base + length, bottom)
+            start = base + length - count if left else base  # where row 0 belongs, even if cut off
+            edge = minimum(maximum(start if left else start + count, first), last)
+            if left:
+                rows.repeat(out, first, pad, constant(0), edge - first)
+                rows.copy(out, edge, x, offsets[s] + edge - start, last - edge)
+            else:
+                rows.copy(out, first, x, offsets[s] + first - start, edge - first)
+                rows.repeat(out, edge, pad, constant(0), last - edge)
 
 
 def window_rows(
@@ -196,17 +213,21 @@ def _window_rows(
     out: Buffer,
 ) -> None:
     tile = batch.tile(number)
-    out = out.until(tile.bottom * window * rows.width)
-    for s, top, bottom in batch.pieces(tile):
-        ends = batch.offsets[s], batch.offsets[s + 1]
-        for row in loop(top, bottom):
-            base, source = row * window, row + start
-            first, last = (minimum(maximum(end - source, 0), window) for end in ends)
-            with when(first > 0):
-                rows.repeat(out, base, pad, constant(0), first)
-            rows.copy(out, base + first, x, source + first, last - first)
-            with when(last < window):
-                rows.repeat(out, base + last, pad, constant(0), window - last)
+    with rows.writing(out, tile.top * window, tile.bottom * window) as out:
+        for s, top, bottom in batch.pieces(tile):
+            ends = batch.offsets[s], batch.offsets[s + 1]
+            for row in loop(top, bottom):
+                base, source = row * window, row + start
+                inside = (source >= ends[0]) & (source + window <= ends[1])
+                with when(inside, likely=True):
+                    rows.copy(out, base, x, source, window)
+                with when(~inside, likely=False):
+                    first, last = (minimum(maximum(end - source, 0), window) for end in ends)
+                    with when(first > 0):
+                        rows.repeat(out, base, pad, constant(0), first)
+                    rows.copy(out, base + first, x, source + first, last - first)
+                    with when(last < window):
+                        rows.repeat(out, base + last, pad, constant(0), window - last)
 
 
 def gather(context: Context, table: Tensor, ids: Tensor, out: Tensor) -> None:
@@ -224,7 +245,7 @@ def _gather(
 ) -> None:
     top = number * tile_rows
     bottom = minimum(top + tile_rows, ids.values.size)
-    out = out.until(bottom * rows.width)
-    for row in loop(top, bottom):
-        rows.prefetch(table, ids.peek(row + ahead))
-        rows.copy_one(out, row, table, ids.at(row))
+    with rows.writing(out, top, bottom) as out:
+        for row in loop(top, bottom):
+            rows.prefetch(table, ids.peek(row + ahead))
+            rows.copy_one(out, row, table, ids.at(row))
