@@ -1,14 +1,12 @@
 """Copies between a device and pageable memory, at close to the speed of the bus.
 
-Several threads each move a piece at a time through a pinned buffer, while the device moves the
-others' pieces. They stay busy for the whole copy: waking them for each piece costs more than the
-piece. These functions run as queued kernels, and are done with the pageable memory on return.
+The bytes pass through a ring of pinned memory. The pool's threads copy pieces into it or out of
+it and do nothing else, so that they seldom need the GIL. The calling thread alone talks to the
+driver. These functions run as queued kernels, and are done with the pageable memory on return.
 """
 
 from __future__ import annotations
 
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -20,96 +18,121 @@ from hal import settings
 from hal.data import access
 from hal.runtime import table
 from hal.runtime.context import Context
+from hal.runtime.crew import Crew
 from hal.runtime.dtypes import BYTE
-from hal.runtime.threads import spread
 from hal.runtime.timeline import poll_until
 
 if TYPE_CHECKING:
     from hal.data.tensor import Tensor
 
-SMALLEST_PIECE = 2 << 20
-# Smaller pieces leave the threads waiting for the GIL, and larger ones fall out of the cache.
-_UPLOAD_PIECE, _DOWNLOAD_PIECE = 4 << 20, 6 << 20
-_THREADS = 12
-_SPARE = 4  # buffers for an upload's pieces in flight
-_NAP = 150e-6  # seconds
-UNWAITED_BYTES = _SPARE * _UPLOAD_PIECE
-"""An upload of up to this size has a buffer for each piece, so it does not wait for its queue."""
+Bytes = NDArray[np.uint8]
+Move = Callable[[Bytes, int], None]
+"""`move(piece, start)` fills or empties the piece that is bytes `start` on, on any thread."""
+
+PIECE = 2 << 20  # the least, and half the most: with smaller ones the threads wait for the GIL
+RING = 128 << 20  # enough for every thread's piece, and as many again in flight
+_HELPERS = 15
+_BATCH = 4  # pieces in one transfer
 
 
-class _Pieces:
-    """One copy's pieces, and its pinned buffers with the markers of their last transfers."""
+class _Ring:
+    """The pinned memory of one copy, and the transfers between it and the device."""
 
-    def __init__(
-        self, context: Context, kernel: str, nbytes: int, largest: int, spare: int
-    ) -> None:
-        self._context, self._nbytes = context, nbytes
-        self._copy = table.copy_task(kernel, context.place).function
-        self._lock = threading.Lock()  # a plugin gets one call at a time
-        self._threads = min(settings.thread_count(), _THREADS) if nbytes > SMALLEST_PIECE else 1
-        buffers = self._threads + spare
-        self._step = min(max(-(-nbytes // buffers), SMALLEST_PIECE), largest, nbytes)
-        if (limit := context.pinned_allocator.limit) is not None:
-            self._step = min(self._step, max(limit // (4 * buffers), 1 << 10))
-        self._count = -(-nbytes // self._step)
-        self._idle: deque[tuple[Tensor, Any]] = deque(
-            (access.scratch(context, (self._step,), BYTE, pinned=True), None)
-            for _ in range(min(buffers, self._count))
-        )
+    def __init__(self, context: Context, tensor: Tensor, size: int, step: int, up: bool) -> None:
+        self._context, self._tensor, self._step, self._up = context, tensor, step, up
+        self._copy = table.copy_task("memcpy_h2d" if up else "memcpy_d2h", context.place).function
+        self._events = context._queue.events
+        self._buffer = access.scratch(context, (size,), BYTE, pinned=True)
+        self._bytes = access.host_view(self._buffer)
+        self._markers: deque[tuple[int, Any]] = deque()  # with the pieces sent up to each
+        self.slots, self.count = -(-size // step), -(-tensor._nbytes // step)
+        self.sent = self._arrived = 0
 
-    def each(self, move: Callable[[Tensor, int], Any]) -> None:
-        """`move(buffer, start)` moves one piece, and returns the marker that frees its buffer."""
+    def piece(self, i: int) -> Bytes:
+        at = i % self.slots * self._step
+        return self._bytes[at : at + min(self._step, self._tensor._nbytes - i * self._step)]
 
-        def one(i: int) -> None:
-            buffer, marker = self._idle.popleft()
-            if marker is not None:
-                self.wait(marker)
-            start = i * self._step
-            piece = buffer._bytes(0, min(self._step, self._nbytes - start))
-            self._idle.append((buffer, move(piece, start)))
+    def send(self, stop: int) -> None:
+        """Have the device transfer the pieces below `stop`; while it is busy, whole batches."""
+        while self.sent < stop:
+            if self._markers and self.sent + _BATCH > stop != self.count:
+                return
+            slot, start = self.sent % self.slots, self.sent * self._step
+            count = min(stop - self.sent, self.slots - slot, _BATCH)
+            nbytes = min(count * self._step, self._tensor._nbytes - start)
+            there = self._tensor._bytes(start, nbytes)
+            here = self._buffer._bytes(slot * self._step, nbytes)
+            self._copy(self._context, *((there, here) if self._up else (here, there)))
+            self.sent += count
+            self._markers.append((self.sent, self._events.driver_record(self._context)))
 
-        spread(self._count, one, self._threads)
-
-    def transfer(self, dst: Tensor, src: Tensor) -> Any:
-        with self._lock:
-            self._copy(self._context, dst, src)
-            return self._context._queue.events.driver_record(self._context)
-
-    def wait(self, marker: Any) -> None:
-        events = self._context._queue.events
-        if self._count == 1:
-            poll_until(lambda: events.driver_query(marker))
-            return
-        while not events.driver_query(marker):
-            time.sleep(_NAP)  # a thread that spins would keep the GIL from the others
+    def arrived(self) -> int:
+        """How many pieces the device has transferred."""
+        while self._markers and self._events.driver_query(self._markers[0][1]):
+            self._arrived = self._markers.popleft()[0]
+        return self._arrived
 
 
-def bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
+def bytes_of(tensor: Tensor) -> Bytes:
     return access.host_view(tensor).reshape(-1).view(np.uint8)
 
 
-def upload(context: Context, dst: Tensor, source: NDArray[np.uint8]) -> None:
-    upload_from(context, dst, lambda piece, at: np.copyto(piece, source[at : at + len(piece)]))
+def upload(context: Context, dst: Tensor, source: Bytes) -> None:
+    def fill(piece: Bytes, start: int) -> None:
+        piece[:] = source[start : start + len(piece)]
+
+    upload_from(context, dst, fill)
 
 
-def upload_from(
-    context: Context, dst: Tensor, fill: Callable[[NDArray[np.uint8], int], None]
-) -> None:
-    """`fill(piece, start)` writes the bytes that go to `dst` from `start` on, on any thread."""
-    pieces = _Pieces(context, "memcpy_h2d", dst._nbytes, _UPLOAD_PIECE, spare=_SPARE)
-
-    def move(buffer: Tensor, start: int) -> Any:
-        fill(access.host_view(buffer), start)
-        return pieces.transfer(dst._bytes(start, buffer._nbytes), buffer)
-
-    pieces.each(move)
+def upload_from(context: Context, dst: Tensor, fill: Move) -> None:
+    size, step = _sizes(context, dst._nbytes)
+    if step < dst._nbytes:
+        _stream(context, dst, fill, size, step, up=True)
+        return
+    buffer = access.scratch(context, (size,), BYTE, pinned=True)
+    fill(access.host_view(buffer), 0)
+    table.copy_task("memcpy_h2d", context.place).function(context, dst._bytes(0, size), buffer)
 
 
-def download(context: Context, target: NDArray[np.uint8], src: Tensor) -> None:
-    pieces = _Pieces(context, "memcpy_d2h", len(target), _DOWNLOAD_PIECE, spare=0)
+def download(context: Context, target: Bytes, src: Tensor) -> None:
+    def empty(piece: Bytes, start: int) -> None:
+        target[start : start + len(piece)] = piece
 
-    def move(buffer: Tensor, start: int) -> None:
-        pieces.wait(pieces.transfer(buffer, src._bytes(start, buffer._nbytes)))
-        target[start : start + buffer._nbytes] = access.host_view(buffer)
+    size, step = _sizes(context, src._nbytes)
+    if step < src._nbytes:
+        _stream(context, src, empty, size, step, up=False)
+        return
+    ring = _Ring(context, src, size, step, up=False)
+    ring.send(1)
+    poll_until(lambda: ring.arrived() == 1)
+    empty(ring.piece(0), 0)
 
-    pieces.each(move)
+
+def fits(context: Context, nbytes: int) -> bool:
+    """Whether an upload has room for all its pieces, so that it does not wait for its queue."""
+    return _sizes(context, nbytes)[0] == nbytes
+
+
+def _sizes(context: Context, nbytes: int) -> tuple[int, int]:
+    """The bytes of a copy's ring, and of a piece."""
+    size, step = RING, 2 * PIECE if nbytes > RING // 2 else PIECE
+    if (limit := context.pinned_allocator.limit) is not None and limit < 4 * size:
+        step = min(step, max(limit // 64, 1 << 10))
+        size = max(limit // 4 // step, 1) * step
+    return min(size, nbytes), step
+
+
+def _stream(context: Context, tensor: Tensor, move: Move, size: int, step: int, up: bool) -> None:
+    """One side leads, by at most the ring's length, and the other follows."""
+    ring, threads = _Ring(context, tensor, size, step, up), settings.thread_count()
+    count = ring.count
+    host_lead, device_lead = (ring.slots, 0) if up else (0, ring.slots)
+    helpers = min(threads, count, _HELPERS) if threads > 1 else 0
+    with Crew(count, lambda i: move(ring.piece(i), i * step), helpers) as crew:
+        while True:
+            moved = crew.finished()
+            ring.send(min(moved + device_lead, count))
+            if moved == count:
+                return
+            crew.allow(min(ring.arrived() + host_lead, count))
+            crew.rest()

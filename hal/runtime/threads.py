@@ -29,7 +29,8 @@ class _Pool:
         self.lock = threading.Lock()
         self.size = 0
 
-    def offer(self, work: Callable[[], None], threads: int) -> None:
+    def offer(self, work: Callable[[], None], threads: int, times: int) -> None:
+        """Grow to that many threads, and have `work` called up to so many times."""
         with self.lock:
             while self.size < threads:
                 try:
@@ -37,7 +38,7 @@ class _Pool:
                 except RuntimeError:  # Python starts no thread while it shuts down
                     break
                 self.size += 1
-        for _ in range(min(threads, self.size)):
+        for _ in range(min(times, self.size)):
             self.work.put(work)
 
     def _serve(self) -> None:
@@ -67,7 +68,7 @@ def spread(count: int, function: Callable[[int], object], threads: int) -> None:
     indices = itertools.count()
     errors: dict[int, BaseException] = {}
     busy = [threading.Lock() for _ in range(helpers)]
-    seats = iter(tuple(busy))
+    seats = iter(busy)
 
     def run() -> None:
         while not errors and (i := next(indices)) < count:
@@ -81,20 +82,28 @@ def spread(count: int, function: Callable[[int], object], threads: int) -> None:
             run()
 
     try:
-        pool.offer(assist, helpers)
+        pool.offer(assist, helpers, helpers)
         run()
     except BaseException as error:  # Ctrl-C between calls
         errors[-1] = error
     # The indices have run out, or there is an error: a helper that starts late does nothing.
-    while busy:
-        try:
-            with busy[-1]:
-                busy.pop()
-        except KeyboardInterrupt as error:  # the calls still use the caller's memory
-            errors[-1] = error
+    if interrupt := join(busy):
+        errors[-1] = interrupt
     function = int  # which a late helper must not keep alive
     if errors:
         raise errors[min(errors)]
+
+
+def join(seats: list[threading.Lock]) -> KeyboardInterrupt | None:
+    """Wait for the helpers that hold these, even through Ctrl-C: they use the caller's memory."""
+    interrupt, left = None, len(seats)
+    while left:
+        try:
+            with seats[left - 1]:
+                left -= 1
+        except KeyboardInterrupt as error:
+            interrupt = error
+    return interrupt
 
 
 def parallel_copy(target: NDArray[Any], source: NDArray[Any]) -> None:
