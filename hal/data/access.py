@@ -50,6 +50,15 @@ def owned_view(tensor: Tensor, owner: object) -> NDArray[Any]:
     return np.ndarray(tensor._shape, tensor._dtype, data)
 
 
+def pooled_array(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+    """`np.empty` from the CPU's cache, whose pages are mapped already, unless it has a limit."""
+    allocator = Place(HOST).allocator
+    if allocator.limit is not None:
+        return np.empty(shape, dtype)
+    allocation = allocator._take(nbytes := math.prod(shape) * dtype.itemsize, None)
+    return owned_view(tensors.Tensor(allocation, shape, dtype, nbytes), allocation)
+
+
 def host_view(tensor: Tensor) -> NDArray[Any]:
     """An array over a tensor in host memory, valid until the kernel's work is done."""
     storage = tensor._storage
@@ -90,8 +99,10 @@ def scratch(context: Context, shape: tuple[int, ...], dtype: Any, pinned: bool =
     nbytes = math.prod(shape) * dtype.itemsize
     if pinned:
         allocation = context.pinned_allocator._take(nbytes, None, queue.running)
-    else:
+    elif queue.planning:
         allocation = context.allocator._take(nbytes, queue, queue.running)
+    else:
+        allocation = context.allocator._take_briefly(nbytes, queue, queue.running)
     if queue.sending_here():
         allocation._storage.uses[queue] = queue.running
     return tensors.Tensor(allocation, shape, dtype, nbytes)
@@ -109,7 +120,11 @@ def cached_plan(
         return make()
     entry = memo.get(key)
     if entry is None or entry[0] is not queue:
-        entry = memo[key] = (queue, make())
+        planning, queue.planning = queue.planning, True
+        try:
+            entry = memo[key] = (queue, make())
+        finally:
+            queue.planning = planning
     plan: Tensor = entry[1]
     plan._storage.uses[queue] = queue.running
     return plan

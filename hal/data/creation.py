@@ -45,7 +45,7 @@ def allocate(
             allocator = context._allocators.get("allocator") or context.allocator
         else:
             allocator = context.zero_allocator
-        allocation = allocator._take(nbytes, context._queue)
+        allocation = allocator._take(nbytes, context._queue, 0, (shape, dtype))
     elif isinstance(place, PinnedPlace):
         pinned = context.pinned_allocator if place.device is context.place else place.allocator
         allocation = (pinned if nbytes else place.zero_allocator)._take(nbytes, None)

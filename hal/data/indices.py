@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hal.runtime.dtypes import INT64
+from hal import settings
 from hal.runtime.place import Place, worker_of
 from hal.runtime.threads import parallel_for
 
@@ -38,6 +38,16 @@ class Indices:
         tensor = self._tensors.get(place)
         return self._upload(place) if tensor is None else tensor
 
+    def extent(self) -> tuple[int, int]:
+        """Of offsets: how many sequences they divide how many rows into."""
+        return len(self.values) - 1, int(self.values[-1])
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Take over a tensor that has these values, and whose writing waits for no gate."""
+        if not tensor.place.is_host:
+            tensor._readonly, tensor._memo = True, {}
+            self._tensors[tensor.place] = tensor
+
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, kept for the next call with this key."""
         found: T | None = self._derived.get(key)
@@ -54,33 +64,59 @@ class Indices:
         return self.derived("longest", self._find_longest)
 
     def _find_longest(self) -> int:
-        found = [0]
+        ends, found = self.values[1:], [0]
 
-        def look(piece: int) -> None:
-            part = self.values[piece * PIECE : (piece + 1) * PIECE + 1]
-            found.append(int((part[1:] - part[:-1]).max(initial=0)))
+        def look(part: slice) -> None:
+            found.append(int((ends[part] - self.values[part]).max(initial=0)))
 
-        parallel_for(-(-len(self.values) // PIECE), look)
+        in_pieces(len(ends), look)
         return max(found)
 
     def _upload(self, place: Place) -> Tensor:
-        from hal.data import access, creation, transfer
+        from hal.data import transfer
 
         worker = worker_of(place)
-        if worker.is_host:
-            tensor = access.borrow_array(self.values)
-            tensor._memo = {}
-            self._tensors.setdefault(worker, tensor)
-        else:
-            with worker._side_context() as side:
-                # Outside the lock: an allocation may wait for kernels that need it.
-                tensor = creation.allocate(side, worker, self.values.shape, INT64)
-                tensor._readonly, tensor._memo = True, {}
-                with worker._lock:
-                    if worker not in self._tensors:
-                        transfer.upload(side, tensor, self.values)
-                        self._tensors[worker] = tensor
+        transfer.upload_once(self._tensors, worker, self.values)
         return self._tensors.setdefault(place, self._tensors[worker])
+
+
+class Deferred(Indices):
+    """Offsets that the host works out, by `make()`, only when somebody reads them there."""
+
+    __slots__ = ("_extent", "_source")
+
+    def __init__(
+        self, count: int, rows: int, make: Callable[[], Int64s], tensor: Tensor | None = None
+    ) -> None:
+        self.key, self._tensors, self._derived = object(), {}, {}
+        self._extent = count, rows
+        self._source: Callable[[], Int64s] | Int64s = make
+        if tensor is not None:
+            self.adopt(tensor)
+
+    @property
+    def values(self) -> Int64s:  # type: ignore[override]
+        source = self._source
+        if callable(source):
+            source = self._source = Indices(source()).values
+        return source
+
+    def extent(self) -> tuple[int, int]:
+        return self._extent
+
+
+def in_pieces(count: int, function: Callable[[slice], object]) -> None:
+    """Call `function` for slices that cover `count` integers, on several threads if they are many.
+
+    Each NumPy call waits for the GIL when it ends. So the more threads, the larger the pieces.
+    """
+    pieces = count // PIECE
+    if pieces < 2:
+        function(slice(0, count))
+        return
+    threads = settings.thread_count()
+    pieces = max(min(pieces, threads), 2 * pieces // max(threads, 2))
+    parallel_for(pieces, lambda i: function(slice(i * count // pieces, (i + 1) * count // pieces)))
 
 
 def offsets_of(lengths: NDArray[Any]) -> Int64s:

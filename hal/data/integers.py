@@ -9,20 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hal.data.indices import PIECE, Int64s
+from hal.data.indices import Int64s, in_pieces
 from hal.errors import LoDError
 from hal.memory.allocation import Span
-from hal.runtime.threads import parallel_for
+from hal.runtime.dtypes import INT64
+
+# From 32 MiB on, malloc maps fresh pages every time, which takes longer than filling them.
+_POOLED = 4 << 20
 
 
 def host_array(data: Any) -> NDArray[Any]:
     """`data` as a NumPy array. One on a device is read, with a wait."""
+    if type(data) is np.ndarray:
+        return data
     if isinstance(data, Span):
         return data.numpy()  # type: ignore[attr-defined, no-any-return]
     if hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] not in (1, 3):
         return np.from_dlpack(data, device="cpu")
     data = list(data) if isinstance(data, Iterator) else data
-    if isinstance(data, np.ndarray) and type(data) is not np.ndarray and np.ma.is_masked(data):
+    if isinstance(data, np.ndarray) and np.ma.is_masked(data):
         raise ValueError("the array has masked values; fill them first, with array.filled(value)")
     array = np.asarray(data)
     if isinstance(data, list | tuple) and array.dtype == float and (array >= 2.0**63).any():
@@ -86,18 +91,28 @@ def checked_offsets(data: Any, level: int) -> Int64s:
         raise LoDError(f"{what} has no offsets; a level of no sequences is [0]")
     if source[0] != 0:
         raise LoDError(f"{what}, position 0: the first offset is {source[0]}, and must be 0")
-    offsets = np.empty(len(source), np.int64)
+    offsets = _room_for(len(source))
 
-    def copy_and_check(piece: int) -> None:
-        start = piece * PIECE
-        part = offsets[start : start + PIECE + 1]
-        part[:] = source[start : start + PIECE + 1]
-        if (falls := part[1:] < part[:-1]).any():
-            i = int(falls.argmax()) + 1
+    def copy_and_check(piece: slice) -> None:
+        start, stop = piece.start, piece.stop + 1
+        part = offsets[start:stop]
+        part[:] = source[start:stop]
+        # Searching bytes keeps the GIL, which is slow to get back among many threads.
+        if i := (part[1:] < part[:-1]).tobytes().find(1) + 1:
             raise LoDError(
                 f"{what}, position {start + i}: offset {part[i]} is below the {part[i - 1]} "
                 "before it; offsets never decrease (for lengths, use LoD.from_lengths)"
             )
 
-    parallel_for(-(-len(source) // PIECE), copy_and_check)
+    in_pieces(len(source) - 1, copy_and_check)
+    if offsets.base is not None:
+        offsets.base.flags.writeable = False  # or a view could be made writable again
     return offsets
+
+
+def _room_for(count: int) -> Int64s:
+    if count < _POOLED:
+        return np.empty(count, np.int64)
+    from hal.data.access import pooled_array
+
+    return pooled_array((count,), INT64)

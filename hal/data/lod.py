@@ -46,8 +46,7 @@ class LoD:
         if len(levels) > MAX_DEPTH:
             raise LoDError(f"a LoD has at most {MAX_DEPTH} levels, not {len(levels)}")
         self._levels = tuple(levels)
-        self._count = len(levels[-1].values) - 1 if levels else 0  # of innermost sequences
-        self._rows = int(levels[-1].values[-1]) if levels else 0
+        self._count, self._rows = levels[-1].extent() if levels else (0, 0)  # innermost sequences
         self._outer: LoD | None = None
 
     @classmethod
@@ -192,8 +191,9 @@ def as_lod(lod: LoD | Iterable[Any] | None) -> LoD:
 
 def _levels_of(data: Any, what: str, example: str) -> list[Any]:
     levels = []
-    for level in data if isinstance(data, Iterable) else [data]:
-        if np.isscalar(level) or getattr(level, "shape", None) == ():
+    for level in data if type(data) is list or isinstance(data, Iterable) else [data]:
+        shape = getattr(level, "shape", None)
+        if np.isscalar(level) if shape is None else shape == ():
             raise LoDError(f"a LoD takes a list of {what} for each level, such as {example}")
         levels.append(level)
     return levels

@@ -13,7 +13,7 @@ from hal.runtime import table
 from hal.runtime.context import Context, context_of
 from hal.runtime.dtypes import BYTE
 from hal.runtime.ordering import host_access
-from hal.runtime.place import HOST, Place
+from hal.runtime.place import Place
 from hal.runtime.tasks import EMPTY, Task, Thread
 from hal.runtime.threads import parallel_copy
 
@@ -73,7 +73,7 @@ def copy(context: Context, dst: Tensor, src: Tensor) -> None:
         task = table.copy_task("memcpy_d2h", device)
     elif source.is_host:
         task = _FROM_PAGEABLE
-        thread = Thread.ANY if src._nbytes <= staging.SMALLEST_PIECE else Thread.HELPER
+        thread = Thread.ANY if src._nbytes <= staging.PIECE else Thread.HELPER
     else:
         task, thread = _TO_PAGEABLE if target.is_host else _BETWEEN_DEVICES, Thread.HELPER
     context._queue.submit(task, (dst, src), thread)
@@ -93,7 +93,7 @@ def upload(context: Context, dst: Tensor, array: NDArray[Any]) -> None:
         return
     queue, source = context._queue, array.reshape(-1).view(np.uint8)
     queue.run_ahead.make_room()
-    would_block = len(source) > staging.UNWAITED_BYTES and queue.held()
+    would_block = queue.held() and not staging.fits(context, len(source))
     ticket = 0 if would_block else queue.submit(_FROM_ARRAY, (dst, source), Thread.CALLER)
     if not ticket:
         allocation = context.host_allocator._take(len(source), None)
@@ -101,6 +101,39 @@ def upload(context: Context, dst: Tensor, array: NDArray[Any]) -> None:
         parallel_copy(access.host_view(aside), source)
         ticket = queue.submit(_FROM_PAGEABLE, (dst, aside), Thread.HELPER)
     queue.run_ahead.add(ticket, len(source))
+
+
+def upload_once(copies: dict[Place, Tensor], place: Place, values: NDArray[Any]) -> None:
+    """See that `copies[place]` holds `values`, which never change. No gate holds that up."""
+    if place.is_host:
+        tensor = access.borrow_array(values)
+        tensor._memo = {}
+        copies.setdefault(place, tensor)
+        return
+    # A queue of its own costs more than a small upload, and helps only other contexts.
+    small = values.nbytes <= staging.PIECE and not place._has_other_contexts
+    if small and _upload_once_on(place.context, copies, values):
+        return
+    with place._side_context() as side:
+        while not _upload_once_on(side, copies, values):
+            side._queue.wait_sent(side._queue.issued)
+
+
+def _upload_once_on(context: Context, copies: dict[Place, Tensor], values: NDArray[Any]) -> bool:
+    """Does nothing, and says so, if the upload cannot be sent at once."""
+    place, queue = context.place, context._queue
+    if queue.sent != queue.issued:
+        return False
+    # Outside the lock: an allocation may wait for kernels that need it.
+    tensor = creation.allocate(context, place, values.shape, values.dtype)
+    tensor._readonly, tensor._memo = True, {}
+    args = (tensor, values.view(np.uint8))
+    with place._lock:
+        if place not in copies and (
+            not values.size or queue.submit(_FROM_ARRAY, args, Thread.CALLER)
+        ):
+            copies[place] = tensor
+        return place in copies
 
 
 def overwrite(dst: Tensor, source: Any) -> None:
@@ -137,12 +170,9 @@ def read(src: Tensor, out: NDArray[Any] | None) -> NDArray[Any]:
 
 
 def _result_array(src: Tensor) -> NDArray[Any]:
-    allocator = Place(HOST).allocator
-    if src._nbytes < _POOLED_RESULT or src.place.is_host or allocator.limit is not None:
+    if src._nbytes < _POOLED_RESULT or src.place.is_host:
         return np.empty(src._shape, src._dtype)
-    allocation = allocator._take(src._nbytes, None)
-    result = tensors.Tensor(allocation, src._shape, src._dtype, src._nbytes)
-    return access.owned_view(result, allocation)
+    return access.pooled_array(src._shape, src._dtype)
 
 
 def _read_now(target: NDArray[np.uint8], src: Tensor) -> None:

@@ -17,10 +17,13 @@ from hal.memory.census import Census
 from hal.memory.pool import Pool
 from hal.memory.storage import Chunk, Progress, Storage
 
+Form = tuple[tuple[int, ...], Any]
+
 everyone: Census[Allocator] = Census()
 watchers: list[Callable[[], None]] = []  # called when an allocator's figures have changed
 
 _SEARCHED = 16  # so many dropped allocations are searched for one of the right size
+_SPARE = 16 << 20  # a dropped allocation of up to this size serves any scratch that fits
 
 
 @dataclass(frozen=True)
@@ -133,8 +136,13 @@ class Allocator(ABC):
         """The largest single allocation that the device and the limit allow."""
         return self._pool.largest
 
-    def _take(self, nbytes: int, queue: Progress | None, running: int = 0) -> Allocation:
-        """Memory for work on `queue`, which may follow its last owner's work there."""
+    def _take(
+        self, nbytes: int, queue: Progress | None, running: int = 0, form: Form | None = None
+    ) -> Allocation:
+        """Memory for work on `queue`, which may follow its last owner's work there.
+
+        `form` is the shape and dtype that it will have, for an allocator with typed memory.
+        """
         recent = self._recent
         if recent and queue is not None:
             # The fast path: a size that this queue has just dropped is asked for again.
@@ -163,6 +171,18 @@ class Allocator(ABC):
         for watcher in watchers:
             watcher()
         return allocation
+
+    def _take_briefly(self, nbytes: int, queue: Progress, running: int) -> Allocation:
+        """`_take` for the time of one kernel, when a larger allocation will do.
+
+        Kernels take turns with scratch of several sizes, and each would miss the fast path.
+        """
+        best = _SPARE + 1
+        if nbytes and self._pool.limit is None:
+            for storage in self._recent[-_SEARCHED:]:
+                if nbytes <= storage.nbytes < best and storage.home is queue:
+                    best = storage.nbytes
+        return self._take(best if best <= _SPARE else nbytes, queue, running)
 
     def _find_block(self, nbytes: int, queue: Progress | None, running: int) -> Block:
         pool = self._pool

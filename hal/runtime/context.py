@@ -66,6 +66,7 @@ class Context(Hooked):
     """Set if kernels do their work before they return. The core then runs them on a thread."""
 
     _open = False  # between `driver_open` and `driver_close`
+    _permanent = False  # one of its place's own
 
     allocator = _AllocatorSlot(lambda place: place.allocator, host=False)
     zero_allocator = _AllocatorSlot(lambda place: place.zero_allocator, host=False)
@@ -83,7 +84,8 @@ class Context(Hooked):
         self._allocators: dict[str, Allocator] = {}
         self._handles: dict[str, Any] = {}
         self._twin: Context | None = None
-        self._permanent = False  # one of its place's own
+        if not self._permanent:
+            self.place._has_other_contexts = True
         reaper.sweep()
         self.driver_open(stream)
         self._queue = Queue(self)

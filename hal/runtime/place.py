@@ -66,6 +66,7 @@ class Place(ABC):
     _made: dict[str, Any]
     _idle_contexts: list[Context]
     _refusal: str | None
+    _has_other_contexts = False  # the program has made one, or had one made
 
     def __new__(cls, name: str | Place, index: int | None = None) -> Self:
         if isinstance(name, Place) and index is None:
@@ -153,8 +154,9 @@ class Place(ABC):
             self._idle_contexts.append(context)
 
     def _make_context(self) -> Context:
-        context = self._plugin.context_class(self)
+        context = self._plugin.context_class.__new__(self._plugin.context_class, self)
         context._permanent = True
+        context.__init__(self)  # type: ignore[misc]
         return context
 
     def _make_allocator(self) -> Allocator:

@@ -52,6 +52,7 @@ class Queue(DeviceTimeline):
         self.run_ahead = RunAhead(self)
         self.log = FaultLog(self)
         self.checks: list[Callable[[], object]] = []  # left by the running kernel
+        self.planning = False  # the running kernel's scratch will outlast it
         self._failed_gate: Fault | None = None
         self._inline_bytes = _INLINE_BYTES if self.on_host else sys.maxsize
         self._driver_waits = context._implements("driver_wait")

@@ -6,6 +6,7 @@ import pytest
 
 import hal
 from hal import LoD, LoDError
+from hal.data import integers
 
 NESTED = [[0, 2, 3], [0, 2, 3, 5]]
 
@@ -31,7 +32,9 @@ def test_compared_by_value():
     assert lod not in (LoD(NESTED[1:]), LoD([[0, 1, 3], NESTED[1]]), LoD(), None)
 
 
-def test_immutable():
+@pytest.mark.parametrize("pooled_from", [1, 100])
+def test_immutable(pooled_from, monkeypatch):
+    monkeypatch.setattr(integers, "_POOLED", pooled_from)
     source = np.array([0, 2, 4])
     lod = LoD([source])
     source[1] = 3

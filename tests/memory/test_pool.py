@@ -3,6 +3,7 @@
 import gc
 import random
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import simulated
 from harness import Background, gated, own_allocator, run_program
 
 import hal
+from hal import plugin
+from hal.runtime.tasks import Task
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -220,3 +223,25 @@ def test_no_view_of_the_driver_outlives_its_allocation(monkeypatch):
     gate.set_finished()
     assert place.allocator.release() > 0
     assert views and storage.nbytes
+
+
+def in_a_kernel(context, function):
+    context._queue.submit(Task("test", lambda context: function()))
+
+
+def test_scratch_of_several_sizes_takes_turns_in_one_block(monkeypatch):
+    context = simulated.new_place().context
+    in_a_kernel(context, lambda: plugin.scratch(context, (9000,), "u1"))
+    monkeypatch.setattr(context.allocator, "_find_block", None)
+    for size in (10, 5000, 9000, 700):
+        in_a_kernel(context, lambda size=size: plugin.scratch(context, (size,), "u1"))
+    assert context.allocator.stats().peak_allocated < 10_000
+
+
+def test_a_plan_keeps_no_more_memory_than_it_asked_for():
+    context = simulated.new_place().context
+    offsets = hal.LoD([[0, 1]]).device(context.place)
+    in_a_kernel(context, lambda: plugin.scratch(context, (MIB,), "u1"))
+    make = partial(plugin.scratch, context, (10,), "u1")
+    in_a_kernel(context, lambda: plugin.cached_plan(context, offsets, "plan", make))
+    assert context.allocator.stats().allocated <= KIB

@@ -1,6 +1,7 @@
 """Copies of ordinary arrays, which pass through pinned buffers piece by piece."""
 
 import itertools
+import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -12,8 +13,9 @@ import simulated
 import hal
 from hal.data import staging
 from hal.runtime import run_ahead, threads
+from hal.runtime.tasks import Task
 
-PIECE = staging.SMALLEST_PIECE
+PIECE = staging.PIECE
 
 
 def round_trip(place, nbytes):
@@ -28,8 +30,67 @@ def test_every_piece_arrives(place, nbytes):
     round_trip(place, nbytes)
 
 
-def test_a_buffer_is_not_refilled_before_a_late_device_has_read_it(sim):
-    round_trip(sim, 5 * PIECE - 1)
+@pytest.fixture(params=["1", "4"])
+def small_ring(request, monkeypatch):
+    monkeypatch.setenv("HAL_NUM_THREADS", request.param)
+    monkeypatch.setattr(staging, "PIECE", 1000)
+    monkeypatch.setattr(staging, "RING", 14_000)
+
+
+def test_a_copy_goes_round_the_ring_many_times(place, small_ring):
+    round_trip(place, 50_001)
+
+
+def test_a_piece_is_not_refilled_before_a_late_device_has_read_it(sim, small_ring):
+    round_trip(sim, 50_001)
+
+
+def test_a_copy_goes_on_while_other_work_holds_every_thread(sim, small_ring):
+    over = threading.Event()
+    threads.pool.offer(over.wait, 4, sys.maxsize)
+    try:
+        round_trip(sim, 20_001)
+    finally:
+        over.set()
+
+
+def test_an_error_in_one_piece_ends_the_copy_and_all_its_work(sim, small_ring):
+    x, running = hal.empty((50_000,), "u1", sim), set()
+
+    def fill(piece, start):
+        running.add(start)
+        np.ones(100_000).sum()
+        running.remove(start)
+        if start == 20_000:
+            raise ValueError("a bad piece")
+
+    with pytest.raises(ValueError, match="a bad piece"):
+        sim.context._queue.submit(Task("upload", staging.upload_from, (0,)), (x, fill))
+    assert not running
+    round_trip(sim, 20_001)
+
+
+def test_offsets_of_a_lone_context_need_no_second_queue(sim):
+    assert hal.LoD([[0, 2, 5]]).device(sim).allocation.nbytes == 24
+    assert sim.open_streams == 1
+
+
+def test_offsets_pass_a_gate_on_a_lone_context(sim):
+    gate = hal.HostEvent()
+    sim.context.wait(gate)
+    assert hal.LoD([[0, 2, 5]]).device(sim).tolist() == [0, 2, 5]
+    gate.set_finished()
+
+
+def test_offsets_do_not_tie_one_context_to_anothers_work(sim):
+    other = hal.Context(sim)
+    sim.context.stream.paused = True
+    offsets = hal.LoD([[0, 2, 5]]).device(sim)
+    with other:
+        doubled = hal.ops.add(offsets, offsets)
+    other.record().synchronize(timeout=30)
+    sim.context.stream.paused = False
+    assert doubled.tolist() == [0, 4, 10]
 
 
 def test_staging_fits_under_a_limit_on_pinned_memory():

@@ -8,6 +8,7 @@ import simulated
 from harness import Background, eventually, gated, own_allocator
 
 import hal
+from hal.data import staging
 from hal.runtime.timeline import clock
 
 LARGE = 100_000  # int64 elements: more than the CPU does on the caller's thread
@@ -114,10 +115,11 @@ def test_threads_that_share_a_context_each_end_where_they_began(place):
     assert hal.current_context(place) is place.context
 
 
-def test_a_gate_blocks_neither_the_caller_nor_what_it_queues(place):
+def test_a_gate_blocks_neither_the_caller_nor_what_it_queues(place, monkeypatch):
+    monkeypatch.setattr(staging, "RING", 8 << 20)
     context, gate = gated(place)
     with context:
-        x = hal.tensor(np.ones(2 << 20, "int64"), place=place)  # larger than the staging buffers
+        x = hal.tensor(np.ones(2 << 20, "int64"), place=place)  # larger than the ring
         for _ in range(50):
             small = hal.ops.sequence_pool(x[:8].with_lod([[0, 3, 8]]), "sum")
         home = hal.tensor(small, place="cpu")
@@ -141,6 +143,17 @@ def test_a_slow_event_blocks_neither_the_caller_nor_what_it_queues(sim):
     assert not context.record().query()
     slow.stream.paused = False
     assert x.tolist() == [5, 5]
+
+
+def test_a_slow_event_does_not_block_an_upload_that_outgrows_its_pinned_memory():
+    sim = simulated.new_place()
+    slow, context = hal.Context(sim), hal.Context(sim)
+    slow.stream.paused, sim.pinned.allocator.limit = True, 1 << 20
+    context.wait(slow.record())
+    with context:
+        x = hal.tensor(np.ones(1 << 20, "u1"), place=sim)
+    slow.stream.paused = False
+    assert x.numpy().all()
 
 
 def test_a_cpu_context_runs_beside_the_caller():

@@ -18,10 +18,10 @@ from hal.data.lod import NO_LOD, LoD
 from hal.data.tensor import Tensor
 from hal.errors import UnsupportedError
 from hal.memory.allocation import Allocation
-from hal.memory.allocator import Allocator
+from hal.memory.allocator import Allocator, Form
 from hal.memory.storage import Chunk, Progress, Storage
 from hal.runtime import dtypes
-from hal.runtime.context import Context
+from hal.runtime.context import Context, entered
 from hal.runtime.faults import Fault, faults_of, raise_as_read
 from hal.runtime.place import Place
 from hal.runtime.timeline import clock
@@ -46,6 +46,7 @@ class _TorchAllocator(Allocator):
     def __init__(self, place: Place, device: Any) -> None:
         super().__init__(place)
         self._device = device
+        self._own = place.allocator
 
     def driver_allocate(self, nbytes: int) -> Chunk:
         raise AssertionError("PyTorch has its own pool")
@@ -53,12 +54,17 @@ class _TorchAllocator(Allocator):
     def driver_free(self, chunk: Chunk) -> None:
         raise AssertionError("PyTorch has its own pool")
 
-    def _take(self, nbytes: int, queue: Progress | None, running: int = 0) -> Allocation:
+    def _take(
+        self, nbytes: int, queue: Progress | None, running: int = 0, form: Form | None = None
+    ) -> Allocation:
         if running:  # a kernel may be on the helper thread, where another stream is current
-            own: Allocator = self.place.allocator
-            return own._take(nbytes, queue, running)
-        memory = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+            return self._own._take(nbytes, queue, running)
+        shape, dtype = form or ((nbytes,), dtypes.BYTE)
+        memory = torch.empty(shape, dtype=_TO_TORCH[dtype], device=self._device)
         return _allocation(self.place, memory, nbytes, queue)
+
+    def _take_briefly(self, nbytes: int, queue: Progress, running: int) -> Allocation:
+        return self._own._take_briefly(nbytes, queue, running)
 
 
 class Stream:
@@ -103,8 +109,11 @@ class Stream:
 
     def run(self, operator: Callable[..., Any], *args: Any) -> Any:
         """Call `operator`, and see that its work is on the stream; on the CPU, that it is done."""
-        with self.context:
+        outside = entered.set((self.context, *entered.get()))  # `with`, less its checks
+        try:
             result = operator(*args)
+        finally:
+            entered.reset(outside)
         self._queue.wait_sent(self._queue.issued)
         return result
 
@@ -118,8 +127,11 @@ class Stream:
             raise_as_read([f for f in faults_of([result]) if f.error is not None], clock.now)
         if not result._nbytes:
             return torch.empty(result._shape, dtype=dtype, device=self.device)
+        memory = storage.chunk.handle
+        if memory.dtype is dtype and memory.shape == result._shape:
+            return memory
         # Autograd would forbid writing to a result that it knows as a view.
-        return storage.chunk.handle.view(dtype).view(result._shape).detach()
+        return memory.view(-1).view(dtype).view(result._shape).detach()
 
 
 def watch_ids(result: Tensor, defer: bool) -> None:
