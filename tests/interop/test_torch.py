@@ -67,6 +67,19 @@ def test_weighted_sum_and_its_gradients(row, column, leaf):
     check(lambda x, w: ht.sequence_pool(x, LOD, "sum", weights=w), expected, x, weights)
 
 
+@pytest.mark.cuda
+def test_what_a_weighted_sum_keeps_with_its_lod_serves_each_stream_and_goes_with_the_lod():
+    lod, before = hal.LoD([OFFSETS]), torch.cuda.memory_allocated()
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()) * 2:
+        with torch.cuda.stream(stream):
+            x = torch.ones(9, device="cuda", requires_grad=True)
+            out = ht.sequence_pool(x, lod, "sum", weights=torch.ones_like(x))
+            out.backward(torch.arange(5.0, device="cuda"))
+            assert x.grad.tolist() == [1, 1, 1, 2, 4, 4, 4, 4, 4]
+    del x, out, lod
+    assert torch.cuda.memory_allocated() <= before
+
+
 @pytest.mark.parametrize("log", [False, True])
 def test_softmax_and_its_gradient(log, leaf):
     x = leaf(9, 2)

@@ -14,7 +14,6 @@ from hal.interop.torch.streams import Stream, watch_ids
 from hal.ops.call import FLOATS, Call
 from hal.ops.pooling import spread
 from hal.runtime import table
-from hal.runtime.dtypes import INT64
 
 if TYPE_CHECKING:  # the type check must not depend on whether PyTorch is installed
 
@@ -36,7 +35,10 @@ class _Operator(Function):
             found = cls.gradients(ctx, Stream.of(grad), grad)
             return (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
 
-        cls.backward = staticmethod(once_differentiable(backward))  # type: ignore[attr-defined]
+        guarded = once_differentiable(backward)  # slow, and needed only under create_graph
+        cls.backward = staticmethod(  # type: ignore[attr-defined]
+            lambda ctx, grad: (guarded if torch.is_grad_enabled() else backward)(ctx, grad)
+        )
 
 
 class SequencePool(_Operator):
@@ -75,10 +77,10 @@ class WeightedSum(_Operator):
     def forward(ctx: Any, x: Any, weights: Any, lod: LoD) -> Any:
         stream, ctx.lod = Stream.of(x), lod
         rows, factors = stream.lend(x, lod), stream.lend(weights, role="weights")
-        Call("sequence_pool", rows).innermost(lod)
         ctx.save_for_backward(x, weights)
-        if x.numel() and table.find("weighted_sum", stream.place.backend, None, None):
+        if rows._nbytes and table.find("weighted_sum", stream.place.backend, None, None):
             return stream.call(_weighted_sum, rows, factors)
+        Call("sequence_pool", rows).innermost(lod)
         every_row = stream.lend(torch.arange(lod._rows, device=stream.device), lod)
         return stream.call(ops.embedding_pool, rows, every_row, "sum", factors)
 
@@ -86,9 +88,8 @@ class WeightedSum(_Operator):
     def gradients(ctx: Any, stream: Stream, grad: Any) -> list[Any]:
         x, weights = ctx.saved_tensors
         if x.numel() and table.find("weighted_sum_grad", stream.place.backend, None, None):
-            numbers = torch.arange(len(grad), device=stream.device)
-            lent = map(stream.lend, (x, weights, grad, numbers))
-            return [*map(stream.give, stream.run(_weighted_sum_grad, ctx.lod, *lent))]
+            lent = *map(stream.lend, (x, weights, grad)), _row_sequences(stream, ctx.lod)
+            return [*map(stream.give, stream.run(_weighted_sum_grad, *lent))]
         d_x = stream.call(ops.sequence_expand_as, stream.lend(grad), ctx.lod)
         flat = (len(x), x.shape[1:].numel())
         d_weights = torch.linalg.vecdot(d_x.view(flat), x.reshape(flat)).view(weights.shape)
@@ -99,19 +100,29 @@ class WeightedSum(_Operator):
 def _weighted_sum(x: Tensor, weights: Tensor) -> Tensor:
     """`embedding_pool` of every row, without ids to read and to check."""
     call, lod = Call("sequence_pool", x), x._lod
+    level = call.innermost(lod)
     call.needs(x, FLOATS, "with weights, x")
     call.other(weights, "weights", (lod._rows, 1) if weights.ndim == 2 else (lod._rows,))
     out = call.new((lod._count, *x._shape[1:]))
-    return call.run("weighted_sum", x, weights, lod.device(call.place), out)
+    return call.run("weighted_sum", x, weights, level.on(call.place), out)
+
+
+def _row_sequences(stream: Stream, lod: LoD) -> Tensor:
+    """The sequence of each row. It is kept with the LoD, for the stream that made it."""
+
+    def make() -> Tensor:
+        numbers = stream.lend(torch.arange(lod._count, device=stream.device))
+        # Lent anew, so that it does not refer to the LoD that keeps it.
+        return stream.lend(stream.call(ops.sequence_expand_as, numbers, lod))
+
+    return lod._levels[-1].derived(("row sequences", stream), make)
 
 
 def _weighted_sum_grad(
-    lod: LoD, x: Tensor, weights: Tensor, grad: Tensor, numbers: Tensor
+    x: Tensor, weights: Tensor, grad: Tensor, sequences: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Both gradients in one pass over the rows, on a backend that has the kernel."""
     call = Call("weighted_sum_grad", x)
-    sequences = call.new((lod._rows,), dtype=INT64)
-    call.run("copy_rows", numbers, lod.device(call.place), None, 0, sequences)
     d_weights, d_x = call.new(weights._shape), call.new(x._shape)
     return call.run("weighted_sum_grad", x, weights, grad, sequences, d_weights, d_x), d_weights
 
