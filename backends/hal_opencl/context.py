@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 from hal.plugin import Context, Tensor, UnsupportedError
@@ -29,14 +30,14 @@ class OpenClContext(Context):
             )
         elif stream.properties & properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
             raise ValueError("the queue runs out of order, and a context needs one in order")
-        self.queue = stream
+        self.queue, self.queue_pointer = stream, ctypes.c_void_p(stream.int_ptr)
 
     def driver_close(self) -> None:
-        self.queue = None
+        self.queue, self.queue_pointer = None, ctypes.c_void_p()
 
     def driver_wait(self, marker: Any) -> None:
         with driver.translated("wait for another queue"):
-            driver.binding().enqueue_barrier(self.queue, wait_for=[marker])
+            driver.binding()._cl._enqueue_barrier_with_wait_list(self.queue, [marker])
 
     def driver_handle(self, kind: str) -> Any:
         if kind != "stream":

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import ctypes
 from functools import cache
 from typing import Any
 
@@ -51,9 +50,21 @@ def find_devices() -> list[Any]:
     return sorted(dict.fromkeys(devices), key=lambda device: not device.type & cl.device_type.GPU)
 
 
-@contextmanager
-def translated(action: str) -> Iterator[None]:
-    try:
-        yield
-    except binding().Error as error:
-        raise DeviceError(f"OpenCL failed to {action}: {error}") from error
+@cache
+def library() -> ctypes.CDLL:
+    """The C functions of the loader that pyopencl is linked to."""
+    return ctypes.CDLL(binding()._cl.__file__)
+
+
+class translated:
+    """A `with` block whose OpenCL errors become DeviceError."""
+
+    def __init__(self, action: str) -> None:
+        self._action = action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and isinstance(error, binding().Error):
+            raise DeviceError(f"OpenCL failed to {self._action}: {error}") from error

@@ -19,13 +19,11 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfinished))
 
 
 def memcpy_h2d(context: Any, dst: Tensor, src: Tensor) -> None:
-    buffer, offset = context.device.locate(dst)
-    _host_copy(context, buffer, _bytes(src), dst_offset=offset)
+    _host_copy(context, driver.binding()._cl._enqueue_write_buffer, dst, src)
 
 
 def memcpy_d2h(context: Any, dst: Tensor, src: Tensor) -> None:
-    buffer, offset = context.device.locate(src)
-    _host_copy(context, _bytes(dst), buffer, src_offset=offset)
+    _host_copy(context, driver.binding()._cl._enqueue_read_buffer, src, dst)
 
 
 def memcpy_d2d(context: Any, dst: Tensor, src: Tensor) -> None:
@@ -51,13 +49,11 @@ def register(backend: str) -> None:
         implement(kernel.__name__, kernel, backend=backend)
 
 
-def _bytes(tensor: Tensor) -> Any:
-    return host_view(tensor).reshape(-1).view(np.uint8)
-
-
-def _host_copy(context: Any, dst: Any, src: Any, **offset: int) -> None:
+def _host_copy(context: Any, enqueue: Any, on_device: Tensor, on_host: Tensor) -> None:
+    buffer, offset = context.device.locate(on_device)
+    memory = host_view(on_host).reshape(-1).view(np.uint8)
     with driver.translated("copy"):
-        event = driver.binding().enqueue_copy(context.queue, dst, src, is_blocking=False, **offset)
+        event = enqueue(context.queue, buffer, memory, offset, None, False)
         with _lock:
             _unfinished.setdefault(context.queue.int_ptr, []).append(event)
         context.queue.flush()

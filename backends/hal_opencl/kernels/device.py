@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 import threading
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from hal.plugin import CompileError, DeviceError, Tensor, device_view
+from hal.plugin import CompileError, DeviceError, Tensor, address, device_view
 from hal_opencl import driver
 from hal_opencl.kernels import copies
 from hal_tiles import Device, Launch
@@ -17,14 +18,6 @@ from hal_tiles import Device, Launch
 _NVIDIA, _AMD = 0x10DE, 0x1002
 _UNKNOWN = object()
 _pack = struct.Struct("q").pack
-
-
-def set_value(kernel: Any, position: int, value: Any) -> None:
-    """Set an argument to a buffer, None, or a scalar's bytes."""
-    if type(value) is bytes:
-        kernel._set_arg_buf(position, value)  # set_arg gets here after 20 µs of failed casts
-    else:
-        kernel.set_arg(position, value)
 
 
 class OpenClDevice(Device):
@@ -46,6 +39,7 @@ class OpenClDevice(Device):
         # sub-buffer. NVIDIA's driver allows that, but crashes on releasing sub-buffers that have
         # overlapped. There, only users' kernels and arrays get them.
         self._avoids_sub_buffers = nvidia
+        self._starts_unflushed = nvidia  # others may hold a kernel back until a flush
         self.buffer_alignment = cl_device.mem_base_addr_align // 8
         exact = cl_device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
@@ -55,9 +49,8 @@ class OpenClDevice(Device):
 
     def locate(self, tensor: Tensor) -> tuple[Any, int]:
         """The buffer through which our kernels and copies reach a tensor, and its offset there."""
-        allocation = tensor.allocation
-        if self._avoids_sub_buffers and (chunk := self.chunks.get(allocation.base_ptr)):
-            return chunk, allocation.offset + tensor.byte_offset
+        if self._avoids_sub_buffers and (base := tensor.allocation.base_ptr) in self.chunks:
+            return self.chunks[base], address(tensor) - base
         return device_view(tensor), tensor.byte_offset
 
     def compile(self, source: str, name: str, options: Sequence[str] = ()) -> Any:
@@ -79,31 +72,54 @@ class OpenClDevice(Device):
 
     def build(self, source: str, name: str, group_size: int) -> Launch:
         cl, kernel = driver.binding(), self.compile(source, name, ["-w"])
+        # set_arg takes bytes too, after 20 µs of failed casts.
+        set_buffer, set_bytes, locate = kernel.set_arg, kernel._set_arg_buf, self.locate
+        # pyopencl's launch asks for an event, which on a queue that keeps time costs half as much
+        # again as the launch.
+        enqueue, flush = driver.library().clEnqueueNDRangeKernel, not self._starts_unflushed
+        handle = ctypes.c_void_p(kernel.int_ptr)
+        items, group = (ctypes.c_size_t * 1)(), (ctypes.c_size_t * 1)(group_size)
         lock = threading.Lock()  # a kernel's arguments are shared by all threads
-        last: list[Any] = [_UNKNOWN] * kernel.num_args
+        last: list[Any] = [_UNKNOWN] * kernel.num_args  # no buffers: that would keep them alive
 
         def launch(
             context: Any, groups: int, tensors: Sequence[Tensor | None], integers: Sequence[int]
         ) -> None:
-            values: list[Any] = []
-            for tensor in tensors:
-                values += (None, 0) if tensor is None else self.locate(tensor)
-            values += integers
-            try:
-                with lock:
-                    for i, value in enumerate(values):
-                        if value is not None and type(value) is not int:
-                            last[i] = _UNKNOWN  # to remember a buffer would keep it alive
-                            kernel.set_arg(i, value)
-                        elif last[i] != value:
-                            last[i] = value
-                            set_value(kernel, i, None if value is None else _pack(value))
-                    cl.enqueue_nd_range_kernel(
-                        context.queue, kernel, (groups * group_size,), (group_size,)
-                    )
-                context.queue.flush()
-            except cl.Error as error:
-                raise DeviceError(f"OpenCL failed to launch {name}: {error}") from error
+            with lock:
+                try:
+                    i = 0
+                    for tensor in tensors:
+                        if tensor is not None:
+                            last[i] = _UNKNOWN
+                            buffer, offset = locate(tensor)
+                            set_buffer(i, buffer)
+                            if last[i + 1] != offset:
+                                last[i + 1] = _UNKNOWN
+                                set_bytes(i + 1, _pack(offset))
+                                last[i + 1] = offset
+                        elif last[i] is not None:
+                            last[i + 1] = _UNKNOWN
+                            set_buffer(i, None)
+                            set_bytes(i + 1, _pack(0))
+                            last[i] = None
+                        i += 2
+                    if integers and last[i] != integers:
+                        last[i] = _UNKNOWN
+                        for position, value in enumerate(integers, i):
+                            set_bytes(position, _pack(value))
+                        last[i] = tuple(integers)
+                except cl.Error as error:
+                    raise DeviceError(f"OpenCL failed to launch {name}: {error}") from error
+                items[0] = groups * group_size
+                status = enqueue(
+                    context.queue_pointer, handle, 1, None, items, group, 0, None, None
+                )
+            if status:
+                cause = cl.status_code.to_string(status, "status %d")
+                raise DeviceError(f"OpenCL failed to launch {name}: {cause}")
+            if flush:
+                with driver.translated(f"launch {name}"):
+                    context.queue.flush()
 
         return launch
 

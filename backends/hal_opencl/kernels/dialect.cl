@@ -53,6 +53,13 @@ typedef uint4 Word16;
 #define EXP_FLOAT exp
 #endif
 
+#if PTX >= 800
+#define COPY_ASYNC(to, from)                                    \
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: \
+                 "r"((u32)(size_t)(to)), "l"(from) : "memory")
+#define COPIES_DONE asm volatile("cp.async.wait_all;" ::: "memory")
+#endif
+
 // Neither way needs cl_khr_fp16.
 #if ON_GPU
 INLINE float half_to_float(u16 x) { return vload_half(0, (const __private half*)&x); }

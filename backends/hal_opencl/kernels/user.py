@@ -12,7 +12,7 @@ import numpy as np
 from hal.plugin import CompileError, Tensor, device_view, scratch
 from hal_opencl import driver
 from hal_opencl.kernels import copies
-from hal_opencl.kernels.device import OpenClDevice, set_value
+from hal_opencl.kernels.device import OpenClDevice
 
 _SCALARS = {
     **{name: np.dtype(f"i{2**i}") for i, name in enumerate(("char", "short", "int", "long"))},
@@ -81,7 +81,10 @@ class _Kernel:
         size = -(-n // self._group) * self._group
         with self._lock, driver.translated(f"launch {self._name}"):
             for position, value in enumerate(values):
-                set_value(self._kernel, position, value)
+                if type(value) is bytes:
+                    self._kernel._set_arg_buf(position, value)
+                else:
+                    self._kernel.set_arg(position, value)
             driver.binding().enqueue_nd_range_kernel(
                 context.queue, self._kernel, (size,), (self._group,)
             )
