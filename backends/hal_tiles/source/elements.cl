@@ -64,7 +64,12 @@ INLINE float quick_exp(float x) {  // results below 1e-38 are 0
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+INLINE float quick_inverse(float x) {  // within one unit in the last place
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
 #else
+#define quick_inverse(x) (1 / (x))
 #define quick_exp EXP_FLOAT
 #endif
 
@@ -115,12 +120,14 @@ INLINE Vector narrow_all(const ACC* values) {
 #define EXP exp
 #define LOG log
 #define SQRT sqrt
+#define INVERSE(x) (1 / (x))
 #define FMAX fmax
 #define LARGEST 1.7976931348623157e308
 #else
 #define EXP quick_exp
 #define LOG LOG_FLOAT
 #define SQRT SQRT_FLOAT
+#define INVERSE quick_inverse
 #define FMAX MAX_FLOAT
 #define LARGEST 3.402823466e38f
 #endif

@@ -35,7 +35,7 @@ INLINE State merge(State a, State b) {
 #ifdef LOGARITHM
 // Replaces the sum by what a softmax needs: its logarithm, or its inverse.
 INLINE State prepare(State state) {
-    ACC sum = state.sum, ready = LOGARITHM ? LOG(sum) : 1 / sum;
+    ACC sum = state.sum, ready = LOGARITHM ? LOG(sum) : INVERSE(sum);
     state.sum = sum == 0 ? 0 : sum == INFINITE ? NOT_A_NUMBER : ready;
     return state;
 }

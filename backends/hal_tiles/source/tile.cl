@@ -153,6 +153,18 @@ INLINE Cell cell_at(LOCAL const CellWord* tile, int row, int column) {
 INLINE States fold(LOCAL const CellWord* tile, Window w, int column, int first, int count, int turn,
                    int mask) {
     States states = no_states();
+#if PTX >= 800 && FORMAT == BRAIN && V > 1 && REDUCE == EXPONENTIALS && !SCALED
+    // Softmax of 16-bit floats is bound by arithmetic, so find two maxima at a time.
+    Vector tops, next;
+    UNROLL for (int k = 0; k < V / 2; k++) tops.pairs[k] = 0xff80ff80u;  // -inf
+    for (int j = 0; j < count; j++) {
+        next.word = tile[(first + ((j + turn) & mask)) * COLUMNS + column];
+        UNROLL for (int k = 0; k < V / 2; k++) {
+            asm("max.bf16x2 %0, %0, %1;" : "+r"(tops.pairs[k]) : "r"(next.pairs[k]));
+        }
+    }
+    EACH(v) states.e[v].value = FMAX(states.e[v].value, widen(tops.e[v]));
+#else
     for (int j = 0; j < count; j++) {
         int row = first + ((j + turn) & mask);
         Cell cell = cell_at(tile, row, column);
@@ -162,6 +174,7 @@ INLINE States fold(LOCAL const CellWord* tile, Window w, int column, int first, 
         EACH(v) states.e[v] = merge(states.e[v], lift(unstage(cell.e[v]), w.row + row));
 #endif
     }
+#endif
 #if REDUCE == EXPONENTIALS
     EACH(v) states.e[v].value = MIN(states.e[v].value, LARGEST);
     for (int j = 0; j < count; j++) {
