@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from hal.plugin import implement
 from hal.plugin import register as register_kernel
-from hal_tiles import arithmetic, grouping, moves, reductions, weighted
+from hal_tiles import arithmetic, grouping, moves, offsets, products, reductions, weighted
 from hal_tiles.device import Device, Launch
 
 __all__ = ["Device", "Launch", "register"]
@@ -27,14 +27,27 @@ _KERNELS = (
     arithmetic.sequence_pool_grad,
     arithmetic.add,
     arithmetic.multiply,
-    arithmetic.matmul,
+    products.matmul,
     grouping.group_ids,
+)
+# The operators' private shortcuts, and the positions that each writes.
+_SHORTCUTS = (
+    (grouping.sum_by_id, (3,)),
+    (grouping.scatter_cells, (4,)),
+    (offsets.slice_offsets, (3, 4)),
+    (offsets.expand_offsets, (2, 3)),
+    (offsets.mark_kept, (3, 4, 5)),
+    (offsets.keep_marked, (3,)),
+    (moves.mask_rows, (2,)),
+    (products.convolve, (4,)),
 )
 
 
 def register(backend: str) -> None:
     for kernel in _KERNELS:
         implement(kernel.__name__, kernel, backend=backend)
+    for shortcut, writes in _SHORTCUTS:
+        register_kernel(f"_{shortcut.__name__}", backend, writes=writes, queued=True)(shortcut)
     register_kernel("weighted_sum", backend, writes=(3,), queued=True)(weighted.weighted_sum)
     fused = register_kernel("weighted_sum_grad", backend, writes=(4, 5), queued=True)
     fused(weighted.weighted_sum_grad)

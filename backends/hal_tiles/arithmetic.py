@@ -1,14 +1,11 @@
-"""Elementwise arithmetic, the gradients that spread a row over a sequence, and matmul."""
+"""Elementwise arithmetic, and the gradients that spread a row over a sequence."""
 
 from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from hal.plugin import Tensor, scratch
-from hal_tiles.device import Device
-from hal_tiles.elements import alignment, bits_of, element_macros, float_accumulator, is_float
+from hal_tiles.elements import alignment, bits_of, float_accumulator, operand_types
 from hal_tiles.mapping import map_tiles, positions
 from hal_tiles.reductions import pool
 
@@ -31,10 +28,6 @@ def _elementwise(
         operand, other = "ALIKE", y
     else:
         rows, operand, other = y.size, "BY_ROW", y
-    if is_float(x.dtype):
-        computes = (x.dtype, float_accumulator(x.dtype))
-    else:  # unsigned arithmetic wraps, and gives signed numbers the same bits
-        computes = (np.dtype(f"u{x.dtype.itemsize}"), np.dtype(f"u{max(x.dtype.itemsize, 4)}"))
     bits = x.nbytes // rows | positions(context, x, out, other if operand == "ALIKE" else None)
     map_tiles(
         context,
@@ -45,7 +38,7 @@ def _elementwise(
         alignment(bits),
         tensors=(x, other),
         scalars=(alpha, scalar, 0),
-        computes=computes,
+        computes=operand_types(x.dtype),
     )
 
 
@@ -85,20 +78,3 @@ def _spread(
         ragged=True,
         computes=(out.dtype, float_accumulator(out.dtype)),
     )
-
-
-def matmul(
-    context: Any, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool, out: Tensor
-) -> None:
-    device: Device = context.device
-    if device.library_matmul(context, a, b, transpose_a, transpose_b, out):
-        return
-    side = 1 << (device.group_limit.bit_length() - 1) // 2
-    key = ("matmul", a.dtype)
-    if key not in device.recipes:
-        macros = element_macros(a.dtype, float_accumulator(a.dtype), 1)
-        device.recipes[key] = device.kernel("matmul", ["matmul"], side * side, SIDE=side, **macros)
-    rows, columns = out.shape
-    groups = -(-rows // (4 * side)) * -(-columns // (4 * side))
-    sizes = (rows, columns, a.size // rows, int(transpose_a), int(transpose_b))
-    device.recipes[key](context, groups, (a, b, out), sizes)

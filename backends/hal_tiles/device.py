@@ -49,10 +49,6 @@ class Device(ABC):
     def download(self, context: Any, dst: Tensor, src: Tensor) -> None:
         """The plugin's memcpy_d2h."""
 
-    def library_sort(self, context: Any, keys: Tensor) -> bool:
-        """Sort int64 keys in place, if the vendor's library can."""
-        return False
-
     def library_matmul(
         self, context: Any, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool, out: Tensor
     ) -> bool:

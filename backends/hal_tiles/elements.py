@@ -24,6 +24,13 @@ def float_accumulator(dtype: DType) -> DType:
     return dtype if dtype.itemsize == 8 else np.dtype(np.float32)
 
 
+def operand_types(dtype: DType) -> tuple[DType, DType]:
+    """How numbers are stored and computed. Unsigned arithmetic wraps, and suits signed bits too."""
+    if is_float(dtype):
+        return dtype, float_accumulator(dtype)
+    return np.dtype(f"u{dtype.itemsize}"), np.dtype(f"u{max(dtype.itemsize, 4)}")
+
+
 def element_macros(dtype: DType, accumulator: DType, vector: int) -> dict[str, object]:
     return {
         "T": c_type(dtype),

@@ -44,6 +44,13 @@ def pad_rows(context: Any, x: Tensor, offsets: Tensor, pad: Any, left: bool, out
     )
 
 
+def mask_rows(context: Any, lengths: Tensor, one: Any, out: Tensor) -> None:
+    rows, macros = lengths.size, (("MASK_ROWS", 1), ("ID", c_type(lengths.dtype)))
+    unit = alignment(out.nbytes // rows | positions(context, out))
+    scalars = (*pattern_of(one), out.dtype.itemsize)
+    map_tiles(context, "moves", macros, out, rows, unit, tensors=(lengths,), scalars=scalars)
+
+
 def window_rows(
     context: Any, x: Tensor, offsets: Tensor, start: int, pad: Any, out: Tensor
 ) -> None:

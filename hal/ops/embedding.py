@@ -14,9 +14,11 @@ from hal.errors import LoDError
 from hal.ops.arithmetic import add, multiply
 from hal.ops.call import FLOATS, INTEGERS, NUMBERS, REAL, Call, sum_dtype
 from hal.ops.pooling import sequence_pool, spread
+from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import INT64
 
 _MODES = {"sum": REAL, "mean": FLOATS, "sqrt": FLOATS, "max": REAL}
+_CELLS = 256  # of a scatter, for one worker
 
 
 def gather(table: Tensor, ids: Tensor) -> Tensor:
@@ -71,7 +73,7 @@ def embedding_pool_grad(
     d_table = call.new(table._shape, table._lod)
     if mode == "sum" and weights is None:
         # Every row's gradient is its sequence's, so it need not be written out.
-        return _sum_by_id(call, flat, grad, d_table, _sequence_numbers(call, ids._lod)), None
+        return _sum_by_id(call, flat, grad, d_table, ids._lod), None
     index = None
     if mode == "max" and flat.size:
         mode, index = "index", call.new(grad._shape, dtype=INT64)
@@ -113,12 +115,24 @@ def sequence_scatter(x: Tensor, ids: Tensor, updates: Tensor) -> Tensor:
     _check_sequences(call, ids, updates, "updates")
     if not flat.size:
         return x.copy()
+    level = ids._lod._levels[-1]
+    if x.size == count * columns and offered(call, "_scatter_cells") and _even(level, columns):
+        out = call.new(x._shape, x._lod)
+        return call.run("_scatter_cells", x, flat, updates, level.on(call.place), out)
     cells = add(_checked(call, flat, columns), _sequence_numbers(call, ids._lod), alpha=columns)
     sums = call.new((count * columns, *cell))
     _sum_by_id(call, cells, updates._view((flat.size, *cell)), sums)
     total = sums._view(x._shape, x._lod)
     total._layout = x._layout
     return add(x, total, out=total)
+
+
+def _even(level: Indices, columns: int) -> bool:
+    """Whether a scatter needs no sort: each worker can own some cells, and read all their ids."""
+    count, rows = level.extent()
+    together, slices = min(max(_CELLS // columns, 1), count), -(-columns // _CELLS)
+    balanced = level.longest() * together <= max(rows >> 9, 1 << 14)
+    return balanced and slices * rows <= 8 * rows + 2 * count * columns
 
 
 def _id_shape(ids: Tensor) -> tuple[int, ...]:
@@ -183,18 +197,21 @@ def _sum_by_id(
     ids: Tensor,
     rows: Tensor,
     out: Tensor,
-    sources: Tensor | None = None,
+    bags: LoD | None = None,
     weights: Tensor | None = None,
 ) -> Tensor:
-    """`out[ids[r]] += rows[sources[r]] * weights[r]` from zero; `sources[r]` is by default r.
+    """`out[ids[r]] += rows[r] * weights[r]` from zero. With `bags`, `rows` has one a sequence.
 
     Sorting by id turns this into pooling, which needs no atomics and adds in a fixed order.
     """
     if not ids.size:
         call.fill(out, 0)
         return out
+    if weights is None and offered(call, "_sum_by_id"):
+        edges = None if bags is None else bags._levels[-1].on(call.place)
+        return call.run("_sum_by_id", rows, ids, edges, out)
     offsets = call.new((out._shape[0] + 1,), dtype=INT64)
     order = call.run("group_ids", ids, offsets, call.new(ids._shape, dtype=INT64))
     weights = None if weights is None else gather(weights, order)
-    picks = order if sources is None else gather(sources, order)
+    picks = order if bags is None else gather(_sequence_numbers(call, bags), order)
     return call.run("embedding_pool", rows, picks, weights, offsets, "sum", None, out)

@@ -9,11 +9,14 @@ import numpy as np
 from hal.data import creation, integers
 from hal.data.indices import Indices, offsets_of
 from hal.data.tensor import Tensor
+from hal.ops import counts
 from hal.ops.call import Call, LoDLike
+from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import as_scalar
 from hal.runtime.place import Place
 
 _SIDES = ("right", "left")
+_SHORT = np.dtype(np.uint16)  # holds most lengths
 
 
 def sequence_pad(
@@ -106,15 +109,24 @@ def sequence_mask(
     >>> hal.ops.sequence_mask([1, 2], dtype="int32").tolist()
     [[1, 0], [1, 1]]
     """
-    counts = integers.whole_numbers(lengths, "sequence_mask: lengths").astype(np.int64)
     if place is None and isinstance(lengths, Tensor):
         place = lengths.place
+    numbers = integers.whole_numbers(lengths, "sequence_mask: lengths")
     call = Call("sequence_mask", creation.empty((0,), dtype, place))
-    length = int(counts.max(initial=0)) if length is None else call.integer(length, "length", 0)
-    out = call.new((*counts.shape, length))
-    level = Indices(offsets_of(counts.reshape(-1).clip(0, length)))
+    flat, found = numbers.reshape(-1), None
+    if flat.size and offered(call, "_mask_rows"):
+        found = counts.narrowed([flat], _SHORT) or counts.narrowed([flat.clip(0)], _SHORT)
+    if length is None:
+        length = int(flat.max(initial=0)) if found is None else found.greatest
+    else:
+        length = call.integer(length, "length", 0)
+    out = call.new((*numbers.shape, length))
+    rows = out._view((flat.size, length))
+    if found is not None:
+        call.run("_mask_rows", counts.upload(call.context, found.counts), out._dtype.type(1), rows)
+        return out
+    level = Indices(offsets_of(flat.astype(np.int64, copy=False).clip(0, length)))
     ones = call.new((int(level.values[-1]),))
     call.fill(ones, 1)
-    rows = out._view((counts.size, length))
     call.run("pad_rows", ones, level.on(call.place), out._dtype.type(0), False, rows)
     return out

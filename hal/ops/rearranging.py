@@ -11,13 +11,17 @@ from numpy.typing import NDArray
 
 from hal.data import batches, integers
 from hal.data.creation import tensor
-from hal.data.indices import Indices, offsets_of
+from hal.data.indices import Deferred, Indices, Int64s, offsets_of
 from hal.data.lod import NO_LOD, LoD
 from hal.data.tensor import Tensor
 from hal.errors import LoDError, OutOfMemoryError
+from hal.ops import counts
 from hal.ops.call import INTEGERS, Call, LoDLike
 from hal.ops.pooling import sequence_pool
+from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import BYTE, INT64
+
+_LONG_OFFSETS = 1 << 15  # so many take longer to read than a wait for one of them
 
 
 def sequence_expand_as(x: Tensor, lod: LoDLike) -> Tensor:
@@ -35,17 +39,32 @@ def sequence_expand_as(x: Tensor, lod: LoDLike) -> Tensor:
 def sequence_expand(x: Tensor, repeats: Any) -> Tensor:
     """Sequence i (row i, without a LoD) stands `repeats[i]` times."""
     call = Call("sequence_expand", x)
-    lod = x._lod
-    times = _per_sequence(call, repeats, "repeats", lod._count if len(lod) else x._shape[0])
+    lod, level = x._lod, x._lod._levels[-1] if x._lod._levels else None
+    times = _per_sequence(call, repeats, "repeats", x._shape[0] if level is None else lod._count)
+    copies, inner, starts = counts.expanded(call, level, times) or _expanded(call, level, times)
+    if inner is None or starts is None:
+        return sequence_expand_as(x, LoD._of([copies])).with_lod(None)
+    outer = list(lod._levels[:-1])
+    if outer:
+        above = outer[-1]
+        outer[-1] = Deferred(
+            above.extent()[0], copies.extent()[1], lambda: copies.values[above.values]
+        )
+    return _copy(call, x, inner, starts, LoD._of([*outer, inner]))
+
+
+def _expanded(
+    call: Call, level: Indices | None, repeats: NDArray[Any]
+) -> tuple[Indices, Indices | None, Tensor | None]:
+    """`counts.expanded`, on the host."""
+    times = _checked(call, repeats, "repeats")
     copies = offsets_of(times)
-    if not len(lod):
-        return sequence_expand_as(x, LoD._of([Indices(copies)])).with_lod(None)
-    if copies[-1] + times @ lod.lengths().astype(float) >= 2**59:  # too many to count in bytes
+    if level is None:
+        return Indices(copies), None, None
+    if copies[-1] + times @ level.lengths().astype(float) >= 2**59:  # too many to count in bytes
         raise OutOfMemoryError(f"sequence_expand: no memory holds {copies[-1]} such copies")
-    level = Indices(offsets_of(np.repeat(lod.lengths(), times)))
-    outer = [*lod._levels[:-2], *(Indices(copies[above.values]) for above in lod._levels[-2:-1])]
-    starts = Indices(np.repeat(lod[-1][:-1], times))
-    return _copy(call, x, level, starts, LoD._of([*outer, level]))
+    inner = Indices(offsets_of(np.repeat(level.lengths(), times)))
+    return Indices(copies), inner, Indices(np.repeat(level.values[:-1], times)).on(call.place)
 
 
 def sequence_reverse(x: Tensor) -> Tensor:
@@ -62,14 +81,21 @@ def sequence_slice(x: Tensor, starts: Any, lengths: Any) -> Tensor:
     level = call.innermost(x._lod)
     starts = _per_sequence(call, starts, "starts", x._lod._count)
     lengths = _per_sequence(call, lengths, "lengths", x._lod._count)
+    kept, firsts = counts.sliced(call, level, starts, lengths) or _sliced(
+        call, level, _checked(call, starts, "starts"), _checked(call, lengths, "lengths")
+    )
+    return _copy(call, x, kept, firsts, x._lod._with_innermost(kept))
+
+
+def _sliced(call: Call, level: Indices, starts: Int64s, lengths: Int64s) -> tuple[Indices, Tensor]:
+    """`counts.sliced`, on the host."""
     if (beyond := lengths > level.lengths() - starts).any():
         i = int(beyond.argmax())
         raise ValueError(
             f"sequence_slice: sequence {i} has {level.lengths()[i]} rows, too few for "
             f"start {starts[i]} and length {lengths[i]}"
         )
-    kept = Indices(offsets_of(lengths))
-    return _copy(call, x, kept, Indices(level.values[:-1] + starts), x._lod._with_innermost(kept))
+    return Indices(offsets_of(lengths)), Indices(level.values[:-1] + starts).on(call.place)
 
 
 def sequence_concat(tensors: Iterable[Tensor]) -> Tensor:
@@ -96,7 +122,7 @@ def sequence_concat(tensors: Iterable[Tensor]) -> Tensor:
 
     pieces, starts, joined = levels[0].derived(("concat", *(v.key for v in levels)), interleave)
     stacked = batches.stack_rows(parts, NO_LOD)
-    return _copy(call, stacked, pieces, starts, lod._with_innermost(joined))
+    return _copy(call, stacked, pieces, starts.on(call.place), lod._with_innermost(joined))
 
 
 def sequence_reshape(x: Tensor, width: int) -> Tensor:
@@ -139,8 +165,10 @@ def sequence_erase(x: Tensor, tokens: Any) -> Tensor:
     possible = sorted(token for token in wanted if limits.min <= token <= limits.max)
     if not possible or not rows:
         return x.copy()
-    erased = call.new((rows,), x._lod, BYTE)
-    call.run("find_tokens", x, tensor(possible, None, call.place, x._dtype), erased)
+    unwanted = tensor(possible, None, call.place, x._dtype)
+    if offered(call, "_mark_kept"):
+        return _erase_by_marks(call, level, unwanted)
+    erased = call.run("find_tokens", x, unwanted, call.new((rows,), x._lod, BYTE))
     order = call.run(
         "group_ids", erased, call.new((3,), dtype=INT64), call.new((rows,), dtype=INT64)
     )
@@ -151,13 +179,32 @@ def sequence_erase(x: Tensor, tokens: Any) -> Tensor:
     )
 
 
-def _per_sequence(call: Call, values: Any, role: str, count: int) -> NDArray[np.int64]:
-    array = integers.counts(values, f"{call.name}: {role}")
+def _erase_by_marks(call: Call, level: Indices, tokens: Tensor) -> Tensor:
+    x, count, words = call.x, call.x._lod._count, call.x._shape[0] // 32 + 1
+    marks, before = call.new((words,), dtype=np.dtype("u4")), call.new((words + 1,), dtype=INT64)
+    offsets = call.new((count + 1,), dtype=INT64)
+    call.run("_mark_kept", x, tokens, level.on(call.place), marks, before, offsets)
+    # Long offsets come to the host while the rows move, which only needs the last of them.
+    values = offsets._rows(count if count > _LONG_OFFSETS else 0, count + 1).numpy()
+    out = call.run("_keep_marked", x, marks, before, call.new((int(values[-1]), *x._shape[1:])))
+    kept = Indices(values if len(values) > count else offsets.numpy())
+    offsets._layout = None
+    kept.adopt(offsets)
+    out._lod = x._lod._with_innermost(kept)
+    return out
+
+
+def _per_sequence(call: Call, values: Any, role: str, count: int) -> NDArray[Any]:
+    array = integers.vector(values, f"{call.name}: {role}")
     if len(array) != count:
         raise ValueError(f"{call.name}: {role} has {len(array)} entries for {count} sequences")
-    return array.astype(np.int64, copy=False)
+    return array
 
 
-def _copy(call: Call, x: Tensor, pieces: Indices, starts: Indices, lod: LoD) -> Tensor:
+def _checked(call: Call, values: NDArray[Any], role: str) -> Int64s:
+    return integers.counts(values, f"{call.name}: {role}").astype(np.int64, copy=False)
+
+
+def _copy(call: Call, x: Tensor, pieces: Indices, starts: Tensor, lod: LoD) -> Tensor:
     out = call.new((lod._rows, *x._shape[1:]), lod)
-    return call.run("copy_rows", x, pieces.on(call.place), starts.on(call.place), 1, out)
+    return call.run("copy_rows", x, pieces.on(call.place), starts, 1, out)

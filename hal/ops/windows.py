@@ -8,6 +8,7 @@ from typing import Any
 from hal.data.tensor import Tensor
 from hal.ops.arithmetic import matmul
 from hal.ops.call import FLOATS, INTEGERS, Call
+from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import as_scalar
 
 
@@ -46,6 +47,10 @@ def sequence_conv(
     rows, width = x._shape[0], math.prod(x._shape[1:])
     call.other(filter, "filter")
     call.other(filter, "filter", (length * width, *(filter._shape[1:2] or (1,))))
+    if x.size and offered(call, "_convolve"):
+        # Of the windows' rank, so that both ways give one layout.
+        out = call.new((rows, 1, filter._shape[1]))._view((rows, filter._shape[1]), x._lod)
+        return call.run("_convolve", x, level.on(call.place), start, filter, out)
     windows = call.new((rows, length, width))
     call.run("window_rows", x, level.on(call.place), start, x._dtype.type(0), windows)
     return matmul(windows._view((rows, length * width), x._lod), filter)

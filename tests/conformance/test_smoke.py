@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal.ops import counts
 from hal.testing import check
 from hal.testing.samples import Samples
 
@@ -122,6 +123,33 @@ def test_fused_gradient_of_a_weighted_sum(place):
 def test_erase(place, samples):
     ids = samples.ids(samples.batch([3, 0, 2500, 1], (0,), "int8"), 9, "int32")
     check(place, "sequence_erase", ids, [0, 5])
+
+
+def test_offsets_worked_out_on_the_device(place, samples, monkeypatch):
+    monkeypatch.setattr(counts, "MANY", 1)
+    lengths = np.arange(1100) % 3
+    x = samples.batch(lengths, (), "float32")
+    check(place, "sequence_slice", x, lengths // 2, lengths % 2)
+    check(place, "sequence_expand", x, lengths[::-1])
+    check(place, "sequence_mask", lengths[:40], 16, "bool", place)
+
+
+def test_sort_of_several_tiles_and_digits(place, samples):
+    ids = samples.ids(samples.batch([3, 0, 4200], (0,), "int8"), 300)
+    table, grad = samples.dense((300,), "float32"), samples.dense((3,), "float32")
+    check(place, "embedding_pool_grad", table, ids, grad, "sum")
+
+
+@pytest.mark.parametrize("columns", [7, 300])
+def test_scatter(place, samples, columns):
+    updates = samples.batch([3, 0, 300, 1], (), "float32")
+    x = samples.dense((4, columns), "float32")
+    check(place, "sequence_scatter", x, samples.ids(updates, columns), updates)
+
+
+def test_conv_of_long_windows(place, samples):
+    x = samples.batch([3, 0, 4, 1], (180,), "float32")
+    check(place, "sequence_conv", x, samples.dense((540, 4), "float32"), 3)
 
 
 @pytest.mark.parametrize("unaligned", [False, True])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from hal.plugin import implement, signatures
-from hal_cpu.kernels import arithmetic, ids, moves, pooling, softmax
+from hal.plugin import register as register_kernel
+from hal_cpu.kernels import arithmetic, ids, moves, pooling, softmax, tables, tokens
 
 _KERNELS = (
     moves.fill,
@@ -20,7 +21,14 @@ _KERNELS = (
     arithmetic.multiply,
     arithmetic.matmul,
     ids.group_ids,
-    ids.find_tokens,
+    tokens.find_tokens,
+)
+# The operators' private shortcuts, and the positions that each writes.
+_SHORTCUTS = (
+    (tables.sum_by_id, (3,)),
+    (tables.scatter_cells, (4,)),
+    (tokens.mark_kept, (3, 4, 5)),
+    (tokens.keep_marked, (3,)),
 )
 
 
@@ -29,3 +37,5 @@ def register(backend: str) -> None:
         implement(name, moves.memcpy, backend=backend)
     for function in _KERNELS:
         implement(function.__name__, function, backend=backend)
+    for shortcut, writes in _SHORTCUTS:
+        register_kernel(f"_{shortcut.__name__}", backend, writes=writes, queued=True)(shortcut)

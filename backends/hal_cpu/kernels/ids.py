@@ -1,4 +1,4 @@
-"""Checking, grouping and finding ids."""
+"""Checking and grouping ids."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from hal_cpu.kernels import tiles
 from hal_cpu.simd import Buffer, Value, Variable, choose, constant, kernel, loop, minimum, when
 
 _TILE = 1 << 16
-_FEW_TOKENS = 32
 _MOST_PARTS = 16
 
 
@@ -64,7 +63,7 @@ def group_ids(context: Context, ids: Tensor, offsets: Tensor, order: Tensor) -> 
     checked = Ids.below(limit, ids)
     share = tiles.count_tiles(ids.size, parts)
     _count(parts, checked, share, counts, stride, None)
-    _accumulate(1, counts, stride, offsets)
+    accumulate(1, counts, stride, offsets)
     _count(parts, checked, share, counts, stride, order)
     checked.check(ids)
 
@@ -91,7 +90,8 @@ def _count(
 
 
 @kernel
-def _accumulate(_: Value, counts: Buffer, stride: Value, offsets: Buffer) -> None:
+def accumulate(_: Value, counts: Buffer, stride: Value, offsets: Buffer) -> None:
+    """Turn each part's count of each group into the place where those begin."""
     total = Variable(0)
     offsets[0] = 0
     for group in loop(0, offsets.size - 1):
@@ -99,24 +99,3 @@ def _accumulate(_: Value, counts: Buffer, stride: Value, offsets: Buffer) -> Non
             count, counts[i] = counts[i], total.value
             total.value += count
         offsets[group + 1] = total.value
-
-
-def find_tokens(context: Context, x: Tensor, tokens: Tensor, out: Tensor) -> None:
-    _find_tokens(tiles.count_tiles(x.size, _TILE), x, tokens, tokens.size <= _FEW_TOKENS, out)
-
-
-@kernel
-def _find_tokens(tile: Value, x: Buffer, tokens: Buffer, few: bool, out: Buffer) -> None:
-    lanes = 32 if few else 1
-    for i in loop(tile * _TILE, minimum((tile + 1) * _TILE, x.size), lanes):
-        if few:
-            values, found = x.load(i, lanes), Variable(constant([0] * lanes, bool))
-            for k in loop(0, tokens.size):
-                found.value |= values.equals(tokens[k])
-            out.store(i, found.value)
-        else:
-            out.put(i, _is_among(x[i], tokens))
-
-
-def _is_among(value: Value, tokens: Buffer) -> Value:
-    return tokens[tiles.last_where(tokens.size, lambda k: tokens[k] <= value)].equals(value)

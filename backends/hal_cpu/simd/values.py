@@ -117,6 +117,14 @@ class Value:
         name = f"llvm.vector.reduce.and.v{self.lanes}i1"
         return Value([call(name, llvm_type(MASK), self.ir)], MASK)
 
+    def as_bits(self) -> Value:
+        """A comparison of 8 to 64 lanes as an unsigned integer, with lane 0 lowest."""
+        dtype = np.dtype(f"u{self.lanes // 8}")
+        return Value([Target.builder.bitcast(self.ir, llvm_type(dtype))], dtype)
+
+    def count_bits(self) -> Value:
+        return self.each(Target.builder.ctpop)
+
     def sqrt(self) -> Value:
         return self._maths("sqrt")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hal.plugin import CompileError, Tensor, address, scratch
+from hal.plugin import CompileError, Tensor, address
 from hal_cupy import driver, handles
 from hal_cupy.kernels import copies
 from hal_cupy.vendor import Vendor
@@ -82,21 +82,6 @@ class GpuDevice(Device):
 
     def download(self, context: Any, dst: Tensor, src: Tensor) -> None:
         copies.memcpy_d2h(context, dst, src)
-
-    def library_sort(self, context: Any, keys: Tensor) -> bool:
-        cupy = driver.cupy()
-        # The sort's working memory comes from our pool. It is taken here, where running out
-        # is an ordinary error: a copy of the keys, and a little for the digits' counts.
-        spare = [scratch(context, (keys.nbytes * 9 // 8 + (1 << 20),), np.uint8)]
-
-        def allocate(nbytes: int) -> Any:
-            fits = spare and spare[0].nbytes >= nbytes
-            memory = spare.pop() if fits else scratch(context, (nbytes,), np.uint8)
-            return context.pointer_to(memory, memory)
-
-        with context.driver_activate(), cupy.cuda.using_allocator(allocate):
-            cupy.ndarray(keys.shape, keys.dtype, context.pointer_to(keys, keys)).sort()
-        return True
 
     def library_matmul(
         self, context: Any, a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool, out: Tensor

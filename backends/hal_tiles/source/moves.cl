@@ -10,6 +10,17 @@ INLINE Unit produce(Inputs in, Spot at) {
     return UNITS(in.a)[row * in.width + at.column];
 }
 
+#elif defined(SEQUENCE_NUMBERS)
+INLINE Unit produce(Inputs in, Spot at) { return (Unit)at.sequence; }
+
+#elif defined(MASK_ROWS)  // a: lengths, of type ID; r: the bytes of an element
+INLINE u64 low_bytes(i64 count) { return count >= 8 ? ~(u64)0 : ((u64)1 << 8 * MAX(count, 0)) - 1; }
+INLINE Unit produce(Inputs in, Spot at) {
+    i64 length = MIN((i64)((GLOBAL const ID*)in.a)[at.row], in.width * VECTOR_BYTES);
+    i64 bytes = length * in.r - at.column * VECTOR_BYTES;
+    return repeated(in.p & low_bytes(bytes), in.q & low_bytes(bytes - 8));
+}
+
 #elif defined(PAD_ROWS)  // a: rows of r pieces; b: the padding, if PAD_ROW
 // An output row is a whole padded sequence. So a unit can hold several pieces, even of narrow rows.
 #define PIECES (VECTOR_BYTES / PIECE_BYTES)

@@ -1,12 +1,11 @@
 """A pytest plugin that lets the real ROCm plugin and the real CuPy run on the emulator.
 
-It swaps only what makes or holds GPU code: hipRTC for g++, and Thrust's sort for NumPy's.
+It swaps only what makes or holds GPU code: hipRTC for g++.
 
 KERNELS names a folder for the compiled kernels, and CALLS a file for the names of the driver
 calls that worked. PLANTED is a piece of source and its replacement, in JSON.
 """
 
-import ctypes
 import fcntl
 import functools
 import hashlib
@@ -17,8 +16,6 @@ import sys
 from pathlib import Path
 
 import cupy
-import numpy as np
-from cupy.cuda import thrust
 
 from hal_rocm.backend import Amd
 
@@ -54,11 +51,6 @@ def compile_for_host(vendor, source, name, properties, headers):
     return os.fsencode(library), name
 
 
-def sort_on_host(dtype, start, keys, shape):
-    memory = (ctypes.c_char * (shape[0] * dtype.itemsize)).from_address(start)
-    np.frombuffer(memory, dtype).sort()
-
-
 def note_calls(module, label):
     def noting(name, function):
         @functools.wraps(function)
@@ -80,7 +72,6 @@ def pytest_sessionfinish():
 
 worked = set()
 compile_for_gpu, Amd.compile = Amd.compile, compile_for_host
-thrust.sort = sort_on_host
 note_calls(cupy.cuda.runtime, "cupy.cuda.runtime")
 note_calls(cupy.cuda.driver, "cupy.cuda.driver")
 note_calls(cublas, cublas.__name__)

@@ -61,14 +61,6 @@ def test_the_fused_gradient_of_a_weighted_sum(width):
     np.testing.assert_array_equal(d_weights.numpy(), (x * grad[sequences]).sum(axis=1))
 
 
-def test_ids_of_a_large_table_are_sorted_through_cupy(monkeypatch):
-    sorts, sort = [], cupy.cuda.thrust.sort
-    monkeypatch.setattr(cupy.cuda.thrust, "sort", lambda *args: sorts.append(sort(*args)))
-    table, ids = hal.zeros(100_000), hal.tensor([99_999, 5, 99_999])
-    gradient = hal.ops.gather_grad(table, ids, hal.tensor([1, 2, 4], dtype="float32")).numpy()
-    assert (gradient[5], gradient[-1], gradient.sum(), len(sorts)) == (2, 5, 7, 1)
-
-
 @pytest.mark.parametrize("stream", [None, 0, -1, "other"])
 def test_dlpack_hands_memory_to_a_stream_and_takes_it_back(stream):
     x, other = hal.tensor([1, 2]), cupy.cuda.Stream()

@@ -16,12 +16,12 @@ from hal.runtime import discovery, dtypes
 from hal_cpu.allocator import CpuAllocator
 from hal_cpu.event import CpuEvent
 from hal_cupy.kernels.device import GpuDevice
+from hal_tiles import grouping
 
 built = []
 
 
 class NotingDevice(GpuDevice):
-    library_sort = hal_tiles.Device.library_sort
     library_matmul = hal_tiles.Device.library_matmul
 
     def build(self, source, name, group_size):
@@ -81,6 +81,9 @@ def compute(dtype, width):
         for y in (1, x, new((20_000,), dtype)):
             ops.add(x, y)
             ops.multiply(x, y)
+        ops.sequence_scatter(
+            pooled, *[new((9,), t).with_lod([[0, 1, 2, 9]]) for t in ("i8", dtype)]
+        )
     if dtype in dtypes.FLOATS:
         for mode in ("sum", "mean", "sqrt", "max", "first", "last", "logsumexp"):
             ops.sequence_pool(x, mode)
@@ -94,6 +97,10 @@ def compute(dtype, width):
         hal.kernels.call("weighted_sum", x, weights, LOD.device("noting"), pooled)
         hal.kernels.call("weighted_sum_grad", x, weights, pooled, sequences, weights, x)
         ops.matmul(pooled, pooled, transpose_b=True)
+        ops.matmul(x, x, transpose_a=True)
+        for outputs in (16, 128):
+            tall = new((2**17, width), dtype).with_lod([[0, 2**17]])
+            ops.sequence_conv(tall, new((3 * width, outputs), dtype), 3)
 
 
 def move(width):
@@ -103,6 +110,10 @@ def move(width):
     ops.sequence_expand(x, [1, 0, 1])
     ops.sequence_expand_as(new((3, width), "uint8"), LOD)
     ops.sequence_enumerate(x, 2)
+    ops.sequence_mask([1], width, place="noting")
+    many, ones = x.with_lod([np.arange(20_001)]), np.ones(20_000, int)
+    ops.sequence_slice(many, ones - 1, ones)
+    ops.sequence_expand(many, ones)
     for side, pad in itertools.product(("left", "right"), (0, np.zeros(width, "uint8"))):
         ops.sequence_pad(x, 2, pad, side, truncate=True)
 
@@ -111,6 +122,10 @@ def look_up(dtype):
     ids, table = new((20_000,), dtype), new((300, 4), "float32")
     ops.gather_grad(table, ids, ops.gather(table, ids))
     ops.embedding_pool(table, ids, "sum")
+    ops.embedding_pool_grad(table, ids, new((3, 4), "float32"), "sum")
+    marks, before, offsets = new((626,), "uint32"), new((627,), "int64"), LOD.device("noting")
+    hal.kernels.call("_mark_kept", ids, new((2,), dtype), offsets, marks, before, new((4,), "i8"))
+    hal.kernels.call("_keep_marked", ids, marks, before, new((2,), dtype))
     hal.kernels.call("find_tokens", ids, new((2,), dtype), new((20_000,), "uint8"))
 
 
@@ -122,4 +137,6 @@ for width in (1, 2, 4, 8, 16, 48):
     move(width)
 for dtype in dtypes.INTEGERS:
     look_up(dtype)
+grouping._NARROW_KEYS = 0  # as for 2**31 ids
+look_up(np.dtype("int64"))
 print(json.dumps(built))

@@ -1,0 +1,35 @@
+"""Private kernels, each of which does in one step what an operator can also compose of others.
+
+They are no part of the plugin contract, and never fall back: an operator asks `offered` first.
+What `hal.kernels.signatures` says of all kernels holds for them too. Counts are unsigned vectors.
+
+`_sum_by_id(rows, ids, bags, out)`
+    `out[ids[r]] += rows[r]`, from zero. With the offsets `bags`, of `rows[i]` for each r in
+    sequence i. There is at least one id.
+`_scatter_cells(x, ids, updates, offsets, out)`
+    `sequence_scatter` for a matrix `x`, and vectors that are not empty.
+`_slice_offsets(offsets, skips, lengths, starts, out)`
+    `starts` becomes `offsets[:-1] + skips`, and `out` the offsets of `lengths`.
+`_expand_offsets(repeats, offsets, starts, out)`
+    The offsets of `sequence_expand`, and in `starts` each copy's first row in its input.
+    Without `offsets` and `starts`, `out` is the offsets of `repeats`.
+`_mask_rows(lengths, one, out)`
+    `sequence_mask` into a matrix; `one` is a NumPy scalar.
+`_mark_kept(x, tokens, offsets, marks, before, out)`
+    Bit `r % 32` of `marks[r // 32]` (uint32) says that row r is none of the sorted `tokens`;
+    there is a 0 for the row after the last. `before` becomes the offsets of the words' counts of
+    bits, and `out` those of the sequences without `tokens`.
+`_keep_marked(x, marks, before, out)`
+    The rows of `x` that `_mark_kept` marked.
+`_convolve(x, offsets, start, filter, out)`
+    `sequence_conv`, for an `x` that is not empty.
+"""
+
+from __future__ import annotations
+
+from hal.ops.call import Call
+from hal.runtime import table
+
+
+def offered(call: Call, name: str) -> bool:
+    return table.find(name, call.context.place.backend, None, None) is not None
