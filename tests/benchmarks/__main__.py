@@ -8,6 +8,7 @@ from pathlib import Path
 import embedding
 import grid
 import operators
+import products
 import report
 import startup
 from session import Session
@@ -20,6 +21,7 @@ OTHERS = {
     "embedding": embedding.run,
     "shapes": grid.run_shapes,
     "operators": operators.run,
+    "products": products.run,
     "startup": startup.run,
 }
 SECTIONS = ["grid", "fresh", "scratch", *OTHERS]

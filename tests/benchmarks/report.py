@@ -129,6 +129,14 @@ def _operators(scores, about, record):
     yield from _each("other operators' share", moving, "share", 0.3, ".0%")
 
 
+def _products(scores, about, record):
+    print("\nProducts: GFLOP/s, and times PyTorch's float32 matrix product of the same size")
+    for score in scores:
+        ratio = f"{score['speedup']:5.2f}" if "speedup" in score else ""
+        print(f"{cells.label(score):<30} {score['flops'] / 1e9:8,.0f} {ratio}")
+    yield from ()  # no target
+
+
 def _peer_notes(scores):
     once = {cells.label(score): score for score in scores}.values()
     if wins := Counter(score["best_peer"] for score in once if "best_peer" in score):
@@ -152,6 +160,7 @@ SECTIONS = {
     "shapes": _shapes,
     "embedding": _embedding,
     "operators": _operators,
+    "products": _products,
 }
 
 if __name__ == "__main__":
