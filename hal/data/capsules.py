@@ -11,6 +11,7 @@ import ctypes
 import sys
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint64, c_void_p, py_object
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -163,6 +164,27 @@ def unpack(capsule: Any) -> tuple[Device, ForeignArray]:
         strides=strides,
         readonly=versioned and bool(managed.flags & _READ_ONLY),
     )
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    """`np.from_dlpack` on the host, also for bfloat16, which NumPy takes only as bits."""
+    dtypes = []
+
+    def export(**options: Any) -> Any:
+        capsule = array.__dlpack__(**options)
+        tensor = _contents(capsule)[1].tensor
+        if (tensor.code, tensor.bits) == (_BFLOAT, 16):
+            tensor.code = _CODES["u"]
+            dtypes.append(BFLOAT16)
+        return capsule
+
+    producer: Any = SimpleNamespace(__dlpack__=export)
+    result = np.from_dlpack(producer, device=None if on_host(array) else "cpu")
+    return result.view(*dtypes)
+
+
+def on_host(array: Any) -> bool:
+    return array.__dlpack_device__()[0] in (1, 3)
 
 
 def _contents(capsule: Any) -> tuple[bytes, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hal.data import capsules
 from hal.data.indices import Int64s, in_pieces
 from hal.errors import LoDError
 from hal.memory.allocation import Span
@@ -24,8 +25,11 @@ def host_array(data: Any) -> NDArray[Any]:
         return data
     if isinstance(data, Span):
         return data.numpy()  # type: ignore[attr-defined, no-any-return]
-    if hasattr(data, "__dlpack_device__") and data.__dlpack_device__()[0] not in (1, 3):
-        return np.from_dlpack(data, device="cpu")
+    if hasattr(data, "__dlpack_device__") and not isinstance(data, np.ndarray):
+        if hasattr(data, "resolve_neg"):  # PyTorch exports a lazily negated view without its sign
+            data = data.resolve_neg()
+        if not capsules.on_host(data) or str(getattr(data, "dtype", "")).endswith("bfloat16"):
+            return capsules.to_numpy(data)
     data = list(data) if isinstance(data, Iterator) else data
     if isinstance(data, np.ndarray) and np.ma.is_masked(data):
         raise ValueError("the array has masked values; fill them first, with array.filled(value)")

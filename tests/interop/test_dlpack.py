@@ -346,3 +346,11 @@ def test_exports_and_imports_may_be_alive_at_exit_and_load_no_other_plugin(pytho
         print([name for name in ("hal_opencl", "hal_cuda", "torch") if name in sys.modules])
     """
     assert python(script) == "[]"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_tensor_copies_a_torch_view_as_torch_shows_it(dtype, device):
+    theirs = torch._neg_view(torch.arange(6.0).to(device, getattr(torch, dtype)).view(2, 3).T)
+    ours = hal.tensor(theirs, place="cpu")
+    assert (ours.dtype.name, ours.tolist()) == (dtype, [[0, -3], [-1, -4], [-2, -5]])
