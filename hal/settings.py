@@ -57,3 +57,9 @@ def thread_count() -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ValueError(f"HAL_NUM_THREADS is {text!r}; it must be a whole number from 1")
     return int(text)
+
+
+def check() -> None:
+    """Raise now what the first use of a bad setting would."""
+    for read in (memory_limit, pooling, fallback_allowed, thread_count):
+        read()

@@ -8,6 +8,7 @@ import textwrap
 from typing import Any
 
 import hal
+from hal import settings
 from hal.cli import output
 from hal.runtime.inventory import BackendInfo
 
@@ -25,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
     }
     try:
         report["default_place"] = str(hal.default_place())
+        settings.check()
     finally:  # whoever set an unusable HAL_PLACE needs the list most
         (output.print_json if args.json else _print)(report)
     return 0

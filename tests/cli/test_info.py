@@ -1,3 +1,5 @@
+import pytest
+
 import hal
 from hal.runtime.inventory import BackendInfo
 
@@ -37,3 +39,11 @@ def test_an_unusable_hal_place_fails_but_still_gets_the_list(command, monkeypatc
     assert "HAL_PLACE=cpu:7" in outcome.err
     assert outcome.json["default_place"] is None
     assert outcome.json["backends"]
+
+
+@pytest.mark.parametrize("name", ["MEMORY_LIMIT", "ALLOCATOR", "FALLBACK", "NUM_THREADS"])
+def test_a_bad_setting_is_named(command, monkeypatch, name):
+    monkeypatch.setenv(f"HAL_{name}", "plenty")
+    outcome = command("info")
+    assert outcome.status == 2
+    assert f"HAL_{name} is 'plenty'" in outcome.err
