@@ -32,7 +32,7 @@ _KERNELS = (
 )
 # The operators' private shortcuts, and the positions that each writes.
 _SHORTCUTS = (
-    (grouping.sum_by_id, (3,)),
+    (grouping.sum_by_id, (4,)),
     (grouping.scatter_cells, (4,)),
     (offsets.slice_offsets, (3, 4)),
     (offsets.expand_offsets, (2, 3)),

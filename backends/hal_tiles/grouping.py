@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hal.plugin import Tensor, scratch
+from hal_tiles.arithmetic import divided_by_length
 from hal_tiles.device import Device, Launch
 from hal_tiles.elements import DType, c_type, element_macros, operand_types
 from hal_tiles.mapping import map_tiles
@@ -23,9 +24,13 @@ def group_ids(context: Any, ids: Tensor, offsets: Tensor, order: Tensor) -> None
     _group(context, ids, key, None, offsets, order)
 
 
-def sum_by_id(context: Any, rows: Tensor, ids: Tensor, bags: Tensor | None, out: Tensor) -> None:
+def sum_by_id(
+    context: Any, rows: Tensor, ids: Tensor, bags: Tensor | None, mode: str, out: Tensor
+) -> None:
     key, sources = _key_dtype(ids.size, out.shape[0], rows.shape[0]), None
     if bags is not None:
+        if mode != "sum":
+            rows = divided_by_length(context, rows, bags, mode == "sqrt")
         sources, macros = scratch(context, (ids.size,), key), (("SEQUENCE_NUMBERS", 1),)
         map_tiles(
             context, "moves", macros, sources, ids.size, key.itemsize, offsets=bags, ragged=True

@@ -11,6 +11,7 @@ from hal_tiles.mapping import positions
 from hal_tiles.plans import tile_plan
 
 _LONG_SUM = 512  # longer ones add in blocks, which takes twice the registers
+_MANY_PRODUCTS = 1 << 24
 _GROUPS = 512  # fill a GPU
 _MANY_RESULTS = 1 << 21  # enough large tiles to fill a GPU
 
@@ -61,8 +62,10 @@ def _multiply(
     group = min(shape.group, device.group_limit)
     across = min(shape.across, group)
     bits = (width | b.shape[1] | columns) * dtype.itemsize | positions(context, a, b, out)
-    vector = 4 if alignment(bits) >= 4 * dtype.itemsize else 1
-    variant = ("matmul", dtype, shape, vector, offsets is not None, inner > _LONG_SUM)
+    special = out.size * inner >= _MANY_PRODUCTS  # else one variant serves all
+    vector = 4 if special and alignment(bits) >= 4 * dtype.itemsize else 1
+    long_sums = not special or inner > _LONG_SUM
+    variant = ("matmul", dtype, shape, vector, offsets is not None, long_sums)
     if variant not in device.recipes:
         device.recipes[variant] = device.kernel(
             "matmul",
@@ -73,7 +76,7 @@ def _multiply(
             WIDE=shape.wide,
             DEPTH=shape.depth,
             WINDOWS=offsets is not None,
-            LONG_SUMS=inner > _LONG_SUM,
+            LONG_SUMS=long_sums,
             **element_macros(dtype, float_accumulator(dtype), vector),
         )
     height = group // across * shape.tall

@@ -71,9 +71,9 @@ def embedding_pool_grad(
     level, row = ids._lod._levels[-1], table._shape[1:]
     call.other(grad, "grad", (ids._lod._count, *row))
     d_table = call.new(table._shape, table._lod)
-    if mode == "sum" and weights is None:
-        # Every row's gradient is its sequence's, so it need not be written out.
-        return _sum_by_id(call, flat, grad, d_table, ids._lod), None
+    if weights is None and (mode == "sum" or (mode != "max" and offered(call, "_sum_by_id"))):
+        # All rows of a sequence have one gradient, so it need not be written out for each.
+        return _sum_by_id(call, flat, grad, d_table, ids._lod, mode=mode), None
     index = None
     if mode == "max" and flat.size:
         mode, index = "index", call.new(grad._shape, dtype=INT64)
@@ -199,17 +199,19 @@ def _sum_by_id(
     out: Tensor,
     bags: LoD | None = None,
     weights: Tensor | None = None,
+    mode: str = "sum",
 ) -> Tensor:
     """`out[ids[r]] += rows[r] * weights[r]` from zero. With `bags`, `rows` has one a sequence.
 
     Sorting by id turns this into pooling, which needs no atomics and adds in a fixed order.
+    Only the shortcut knows another `mode`.
     """
     if not ids.size:
         call.fill(out, 0)
         return out
     if weights is None and offered(call, "_sum_by_id"):
         edges = None if bags is None else bags._levels[-1].on(call.place)
-        return call.run("_sum_by_id", rows, ids, edges, out)
+        return call.run("_sum_by_id", rows, ids, edges, mode, out)
     offsets = call.new((out._shape[0] + 1,), dtype=INT64)
     order = call.run("group_ids", ids, offsets, call.new(ids._shape, dtype=INT64))
     weights = None if weights is None else gather(weights, order)

@@ -3,9 +3,9 @@
 They are no part of the plugin contract, and never fall back: an operator asks `offered` first.
 What `hal.kernels.signatures` says of all kernels holds for them too. Counts are unsigned vectors.
 
-`_sum_by_id(rows, ids, bags, out)`
+`_sum_by_id(rows, ids, bags, mode, out)`
     `out[ids[r]] += rows[r]`, from zero. With the offsets `bags`, of `rows[i]` for each r in
-    sequence i. There is at least one id.
+    sequence i, divided as for `mode`: "sum", "mean" or "sqrt". There is at least one id.
 `_scatter_cells(x, ids, updates, offsets, out)`
     `sequence_scatter` for a matrix `x`, and vectors that are not empty.
 `_slice_offsets(offsets, skips, lengths, starts, out)`

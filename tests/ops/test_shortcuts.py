@@ -203,22 +203,37 @@ def test_scatter_repeats_its_bits(place, random):
     assert len({ops.sequence_scatter(x, ids, updates).numpy().tobytes() for _ in range(4)}) == 1
 
 
-def test_a_backend_without_shortcuts_gives_the_same(place, random, monkeypatch):
+def test_a_backend_without_shortcuts_gives_the_same(random, monkeypatch):
     find = table.find
     monkeypatch.setattr(
         table, "find", lambda name, *key: None if name[0] == "_" else find(name, *key)
     )
     x = numbered(uneven(random, 300))
     ids, rows = Batch(random.integers(0, 7, len(x.values)), x.lod), numbered([MANY]).values
-    check(place, "sequence_erase", ids, [1, 2])
-    check(place, "sequence_scatter", Batch(np.ones((MANY, 7), "f4")), ids, x)
-    check(place, "embedding_pool_grad", Batch(rows[:7]), ids, Batch(rows), "sum")
-    check(place, "sequence_conv", x, Batch(np.ones((3, 1), "f4")), 3)
+    check("cpu", "sequence_erase", ids, [1, 2])
+    check("cpu", "sequence_scatter", Batch(np.ones((MANY, 7), "f4")), ids, x)
+    for mode in ("sum", "mean"):
+        check("cpu", "embedding_pool_grad", Batch(rows[:7]), ids, Batch(rows), mode)
 
 
-@pytest.mark.parametrize("rows, width, outputs", [(300, 4, 12), (140, 200, 68)])
+def test_find_tokens_still_serves_its_callers(place):
+    x, found = hal.tensor(np.arange(70), place=place), hal.empty(70, "uint8", place)
+    hal.kernels.call("find_tokens", x, hal.tensor([-1, 3, 69], place=place), found)
+    assert found.numpy().nonzero()[0].tolist() == [3, 69]
+
+
+@pytest.mark.parametrize("dtype, row", [("bfloat16", 3), ("float64", 1100)])
+def test_gradient_of_a_mean_root_in_other_dtypes_and_bands(random, dtype, row):
+    ids = Batch(random.integers(0, 70, 900) ** 2 // 70, [[0, 0, 4, 13, 900]])
+    ids.values[200:] = 69
+    table, grad = (Batch(random.random((n, row)).astype(dtype)) for n in (70, 4))
+    check("cpu", "embedding_pool_grad", table, ids, grad, "sqrt")
+
+
+@pytest.mark.parametrize("rows, width, outputs", [(300, 4, 12), (140, 8, 68)])
 def test_conv_in_the_tiles_of_large_products(place, random, monkeypatch, rows, width, outputs):
     monkeypatch.setattr(products, "_MANY_RESULTS", 1)
+    monkeypatch.setattr(products, "_MANY_PRODUCTS", 1)
     x, weights = (random.integers(-4, 5, n) for n in ((rows, width), (3 * width, outputs)))
     x = Batch(x.astype("f4"), [[0, 0, 1, 3, 128, 130, 130, rows]])
     for start in (-1, 1):

@@ -25,7 +25,7 @@ _KERNELS = (
 )
 # The operators' private shortcuts, and the positions that each writes.
 _SHORTCUTS = (
-    (tables.sum_by_id, (3,)),
+    (tables.sum_by_id, (4,)),
     (tables.scatter_cells, (4,)),
     (tokens.mark_kept, (3, 4, 5)),
     (tokens.keep_marked, (3,)),

@@ -55,9 +55,11 @@ class _Buckets(NamedTuple):
 
 
 def sum_by_id(
-    context: Context, rows: Tensor, ids: Tensor, bags: Tensor | None, out: Tensor
+    context: Context, rows: Tensor, ids: Tensor, bags: Tensor | None, mode: str, out: Tensor
 ) -> None:
     """Deal the ids into buckets of the table, in their order, and then add up each bucket."""
+    if bags is not None and mode != "sum":
+        rows = _divided_by_length(context, rows, bags, mode == "sqrt")
     limit, width = out.shape[0], tiles.width_of(out)
     narrow = width < _LANES and ids.size >= tiles.SPECIAL_SIZE
     lanes = 1 << (width - 1).bit_length() if narrow else _LANES
@@ -86,6 +88,15 @@ def sum_by_id(
     if pieces:
         _sum_piece(pieces, buckets, rows)
     _sum_bucket(count * bands, buckets, rows, out.nbytes >= tiles.STREAM_BYTES, out)
+
+
+def _divided_by_length(context: Context, x: Tensor, offsets: Tensor, root: bool) -> Tensor:
+    dtype, shape = np.dtype(f"f{max(x.dtype.itemsize, 4)}"), (x.shape[0], tiles.width_of(x))
+    lengths = np.diff(host_view(offsets)).clip(1).astype(dtype)[:, None]
+    out, divisors = scratch(context, shape, x.dtype), np.sqrt(lengths) if root else lengths
+    with np.errstate(all="ignore"):
+        np.divide(host_view(x).reshape(shape), divisors, host_view(out), casting="unsafe")
+    return out
 
 
 @kernel

@@ -7,6 +7,10 @@
 // Few results of very long sums would leave most of the device idle. Then each group takes only a
 // `share` of the sum, and leaves what it gets in `partial`, for add_shares.
 
+// On a CPU too: PoCL compiles this eight times sooner without inner loops.
+#undef UNROLL
+#define UNROLL _Pragma("unroll")
+
 #define DOWN (WG / ACROSS)
 #define HEIGHT (DOWN * TALL)
 #define BREADTH (ACROSS * WIDE)
@@ -121,7 +125,7 @@ KERNEL matmul(IN(a), IN(b), IN(offsets), IN(plan), OUT(partial), OUT(out), i64 r
         UNROLL for (int d = 0; d < DEPTH; d++) {
             LOCAL const ACC* ls = left[turn] + d * PITCH(HEIGHT) + 4 * y;
             LOCAL const ACC* rs = right[turn] + d * PITCH(BREADTH) + 4 * x;
-            _Pragma("unroll") for (int k = 0; k < TALL * WIDE; k++) {  // on a CPU too
+            UNROLL for (int k = 0; k < TALL * WIDE; k++) {
                 sums[k] += ls[ROW_OF(k)] * rs[COLUMN_OF(k)];
             }
         }
