@@ -34,9 +34,9 @@ _KERNELS = (
 _SHORTCUTS = (
     (grouping.sum_by_id, (4,)),
     (grouping.scatter_cells, (4,)),
-    (offsets.slice_offsets, (3, 4)),
+    (offsets.slice_offsets, (2, 3)),
     (offsets.expand_offsets, (2, 3)),
-    (offsets.mark_kept, (3, 4, 5)),
+    (offsets.mark_kept, (3, 4, 5, 6)),
     (offsets.keep_marked, (3,)),
     (moves.mask_rows, (2,)),
     (products.convolve, (4,)),

@@ -16,7 +16,6 @@ from hal_tiles.reductions import pool
 
 _RUN_BYTES = 64  # of keys for each work-item
 _NARROW_KEYS = 1 << 31  # counts and limits below this take 32 bits
-_BLOCK, _KEYS_EACH = 32, 4  # as in source/keys.cl
 
 
 def group_ids(context: Any, ids: Tensor, offsets: Tensor, order: Tensor) -> None:
@@ -97,12 +96,12 @@ def _group(
         spare = scratch(context, (count,), key) if values is None else values
         keys, new_keys, values, new_values = new_keys, keys, new_values, spare
     assert values is not None
-    block_groups = limit // (_BLOCK * group) + 1
+    span = max(group // 2, 1) * 32  # as in source/keys.cl
     _kernel(device, "find_groups", key)(
         context,
-        block_groups + count // (_KEYS_EACH * group) + 1,
+        max(limit, 0 if order is None else count) // span + 1,
         (keys, values, offsets, order),
-        (count, limit, block_groups, int(order is not None)),
+        (count, limit, int(order is not None)),
     )
     check_status(context, status, ids, limit)
     return values

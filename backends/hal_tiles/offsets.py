@@ -14,12 +14,10 @@ _COUNTS, _COPIED_ROWS, _SET_BITS = range(3)  # as in source/offsets.cl
 _MOST_GROUPS = 2048  # of a running sum: each reads the totals of those before it
 
 
-def slice_offsets(
-    context: Any, offsets: Tensor, skips: Tensor, lengths: Tensor, starts: Tensor, out: Tensor
-) -> None:
-    _running_sums(context, lengths, _COUNTS, None, out)
-    sizes = (skips.size, skips.dtype.itemsize)
-    _each(context, "skip_rows", skips.size, (offsets, skips, starts), sizes)
+def slice_offsets(context: Any, cuts: Tensor, offsets: Tensor, starts: Tensor, out: Tensor) -> None:
+    _running_sums(context, cuts, _COUNTS, None, out)
+    sizes = (starts.size, cuts.dtype.itemsize)
+    _each(context, "skip_rows", starts.size, (offsets, cuts, starts), sizes)
 
 
 def expand_offsets(
@@ -42,12 +40,14 @@ def mark_kept(
     offsets: Tensor,
     marks: Tensor,
     before: Tensor,
+    lengths: Tensor,
     out: Tensor,
 ) -> None:
     mark = _kernel(context.device, "mark_rows", c_type(x.dtype))
     mark(context, x.size // _tile(context.device) + 1, (x, tokens, marks), (x.size, tokens.size))
     _running_sums(context, marks, _SET_BITS, None, before)
-    _each(context, "shrink_offsets", out.size, (offsets, marks, before, out), (out.size,))
+    sizes = (lengths.size, lengths.dtype.itemsize)
+    _each(context, "shrink_offsets", lengths.size, (offsets, marks, before, lengths, out), sizes)
 
 
 def keep_marked(context: Any, x: Tensor, marks: Tensor, before: Tensor, out: Tensor) -> None:
@@ -59,11 +59,9 @@ def _running_sums(
     context: Any, counts: Tensor, kind: int, offsets: Tensor | None, out: Tensor
 ) -> None:
     group, launch = context.device.group_limit, _kernel(context.device, "sum_terms")
-    run = max(-(-counts.size // (group * _MOST_GROUPS)), 4)
-    groups, sizes = (
-        -(-counts.size // (group * run)),
-        (counts.size, counts.dtype.itemsize, kind, run),
-    )
+    terms = out.size - 1
+    run = max(-(-terms // (group * _MOST_GROUPS)), 4)
+    groups, sizes = -(-terms // (group * run)), (terms, counts.dtype.itemsize, kind, run)
     tensors = (counts, offsets, scratch(context, (groups,), np.int64), out)
     if groups > 1:
         launch(context, groups, tensors, (*sizes, 0))

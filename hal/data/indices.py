@@ -42,12 +42,6 @@ class Indices:
         """Of offsets: how many sequences they divide how many rows into."""
         return len(self.values) - 1, int(self.values[-1])
 
-    def adopt(self, tensor: Tensor) -> None:
-        """Take over a tensor that has these values, and whose writing waits for no gate."""
-        if not tensor.place.is_host:
-            tensor._readonly, tensor._memo = True, {}
-            self._tensors[tensor.place] = tensor
-
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, kept for the next call with this key."""
         found: T | None = self._derived.get(key)
@@ -81,7 +75,10 @@ class Indices:
 
 
 class Deferred(Indices):
-    """Offsets that the host works out, by `make()`, only when somebody reads them there."""
+    """Offsets that the host works out, by `make()`, only when somebody reads them there.
+
+    It takes over `tensor`, which has these values, and whose writing waits for no gate.
+    """
 
     __slots__ = ("_extent", "_source")
 
@@ -91,8 +88,9 @@ class Deferred(Indices):
         self.key, self._tensors, self._derived = object(), {}, {}
         self._extent = count, rows
         self._source: Callable[[], Int64s] | Int64s = make
-        if tensor is not None:
-            self.adopt(tensor)
+        if tensor is not None and not tensor.place.is_host:
+            tensor._readonly, tensor._memo = True, {}
+            self._tensors[tensor.place] = tensor
 
     @property
     def values(self) -> Int64s:  # type: ignore[override]

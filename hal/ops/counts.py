@@ -6,68 +6,93 @@ out the result's offsets, and the host does so too only if somebody asks for the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hal.data import creation, transfer
-from hal.data.indices import PIECE, Deferred, Indices, Int64s, offsets_of
+from hal.data import access, creation, transfer
+from hal.data.indices import Deferred, Indices, Int64s, offsets_of
 from hal.data.tensor import Tensor
 from hal.kernels.dispatch import run
 from hal.ops.call import Call
 from hal.ops.shortcuts import offered
+from hal.runtime import table
 from hal.runtime.context import Context
-from hal.runtime.dtypes import BYTE, INT64, DType
-from hal.runtime.threads import parallel_for
+from hal.runtime.dtypes import INT64, DType
+from hal.runtime.place import HOST, Place
 
 MANY = 2048
 """For fewer sequences, NumPy is done before a device has started."""
 
+VERY_MANY = 1 << 17
+"""So many repay the CPU's kernel, which takes one pass where NumPy takes several."""
+
 Counts = NDArray[Any]
 
 
-class Narrowed(NamedTuple):
-    counts: Counts  # unsigned, with a row for each vector
+class Survey(NamedTuple):
+    narrow: Counts  # unsigned: a row of the counts, and one of the skips if there are any
+    pinned: Tensor | None  # whose memory that is
     greatest: int
-    measures: list[Any]
+    total: int  # of the counts
+    measure: int  # see `_survey_counts` in hal.ops.shortcuts
+
+    def upload(self, context: Context) -> Tensor:
+        tensor = creation.allocate(context, context.place, self.narrow.shape, self.narrow.dtype)
+        if self.pinned is None:
+            transfer.upload(context, tensor, self.narrow)
+        else:
+            transfer.copy(context, tensor, self.pinned)
+        return tensor
+
+    def counts(self) -> Counts:
+        """A copy to keep: pinned memory is scarce, and a forked child cannot read it."""
+        return self.narrow[0].copy()  # type: ignore[no-any-return]
 
 
-def narrowed(
-    vectors: Sequence[Counts],
-    dtype: DType,
-    measure: Callable[[Counts, slice], Any] = lambda counts, part: None,
-) -> Narrowed | None:
-    """A copy of equally long vectors in `dtype`, or wider if need be. None if one is negative.
-
-    Each piece of the copy is measured while it is cached.
-    """
-    size, ceiling = len(vectors[0]), (1 << 8 * dtype.itemsize) - 1
-    counts, tops, measures = np.empty((len(vectors), size), dtype), [0], []
-    # Seen as unsigned, a negative number is above all others, so one pass finds both.
-    unsigned = [vector.view(vector.dtype.str.replace("i", "u")) for vector in vectors]
-
-    def narrow(piece: int) -> None:
-        part = slice(piece * PIECE, (piece + 1) * PIECE)
-        for row, vector, bits in zip(counts, vectors, unsigned, strict=True):
-            top = int(bits[part].max())
-            tops.append(
-                1 << 63 if vector.dtype.kind == "i" and top >> 8 * bits.itemsize - 1 else top
-            )
-            row[part] = bits[part]
-        measures.append(measure(counts[:, part], part))
-
-    parallel_for(-(-size // PIECE), narrow)
-    if (greatest := max(tops)) <= ceiling and greatest < 1 << 63:
-        return Narrowed(counts, greatest, measures)
-    return None if greatest >> 63 else narrowed(vectors, np.min_scalar_type(greatest), measure)
+def holding(number: int) -> DType:
+    return np.min_scalar_type(number)
 
 
-def upload(context: Context, counts: Counts) -> Tensor:
-    tensor = creation.allocate(context, context.place, counts.shape, counts.dtype)
-    transfer.upload(context, tensor, counts)
-    return tensor
+def survey(
+    context: Context,
+    counts: Counts,
+    likely: int,
+    skips: Counts | None = None,
+    level: Indices | None = None,
+) -> Survey | None:
+    """Read counts that are `likely` to be at most that. None if a count or skip is negative."""
+    vectors = [counts] if skips is None else [counts, skips]
+    kernel = len(counts) >= VERY_MANY and table.find(
+        "_survey_counts", Place(HOST).backend, None, None
+    )
+    if not kernel:
+        return _survey_with_numpy(np.array(vectors, np.int64), likely, level)
+    plain = [np.ascontiguousarray(v, np.int32 if v.dtype == np.int32 else INT64) for v in vectors]
+    shape, dtype, pinned = (len(vectors), len(counts)), holding(likely), None
+    if context.pinned_allocator.limit is None:
+        pinned = creation.allocate(context, context.place.pinned, shape, dtype)
+    narrow = np.empty(shape, dtype) if pinned is None else access.host_view(pinned)
+    offsets = None if level is None else level.values
+    facts = kernel.task.function(context, *[*plain, None][:2], offsets, narrow)
+    if (greatest := facts[0]) >> 63:
+        return None
+    if greatest >> 8 * dtype.itemsize:
+        return survey(context, counts, greatest, skips, level)
+    return Survey(narrow, pinned, *facts)
+
+
+def _survey_with_numpy(vectors: Int64s, likely: int, level: Indices | None) -> Survey | None:
+    if (greatest := int(vectors.view(np.uint64).max())) >> 63:
+        return None
+    counts, measure = vectors[0], 0
+    if level is not None and len(vectors) > 1:
+        measure = int(np.count_nonzero(counts > level.lengths() - vectors[1]))
+    elif level is not None:
+        measure = int(counts @ level.lengths())
+    narrow = vectors.astype(holding(max(greatest, likely)))
+    return Survey(narrow, None, greatest, int(counts.sum()), measure)
 
 
 def sliced(
@@ -77,24 +102,18 @@ def sliced(
 
     None if the host should work them out, or else say what is wrong.
     """
-    count = len(starts)
+    count, rows = level.extent()
     if count < MANY or not offered(call, "_slice_offsets"):
         return None
-    whole = _narrow_lengths(level)
-
-    def measure(counts: Counts, part: slice) -> int:
-        skips, kept = counts
-        fits = not ((skips > whole[part]) | (kept > whole[part] - skips)).any()
-        return int(kept.sum(dtype=_holding(level.longest() * PIECE))) if fits else -1
-
-    found = narrowed([starts, lengths], whole.dtype, measure)
-    if found is None or min(found.measures) < 0:
+    found = survey(call.context, lengths, 8 * rows // count, starts, level)
+    if found is None or found.measure:
         return None
-    counts, place, offsets = found.counts, call.context.place, level.on(call.place)
-    with place._side_context() as side:
-        both, firsts, out = upload(side, counts), _new(side, count), _new(side, count + 1)
-        run(side, "_slice_offsets", (offsets, both._rows(0, 1), both._rows(1, 2), firsts, out))
-    return Deferred(count, sum(found.measures), lambda: offsets_of(counts[1]), out), firsts
+    offsets = level.on(call.place)
+    with call.context.place._side_context() as side:
+        firsts, out = _new(side, count), _new(side, count + 1)
+        run(side, "_slice_offsets", (found.upload(side), offsets, firsts, out))
+    kept = found.counts()
+    return Deferred(count, found.total, lambda: offsets_of(kept), out), firsts
 
 
 def expanded(
@@ -107,52 +126,24 @@ def expanded(
     count = len(repeats)
     if count < MANY or not offered(call, "_expand_offsets"):
         return None
-    lengths = None if level is None else _narrow_lengths(level)
-    longest = 1 if level is None else max(level.longest(), 1)
-
-    def measure(counts: Counts, part: slice) -> tuple[int, int]:
-        most = int(counts.max()) * PIECE
-        copies = int(counts.sum(dtype=_holding(most)))
-        if lengths is None:
-            return copies, copies
-        dtype = _holding(most * longest)
-        return copies, int(np.multiply(counts[0], lengths[part], dtype=dtype).sum(dtype=dtype))
-
-    found = narrowed([repeats], BYTE, measure)
+    found = survey(call.context, repeats, 1, level=level)
     if found is None or found.greatest * max(count, call.x._shape[0]) >= 2**58:
         return None
-    times, (copies, rows) = found.counts[0], map(sum, zip(*found.measures, strict=True))
-    offsets = None if level is None else level.on(call.place)
+    offsets, copies = None if level is None else level.on(call.place), found.total
     with call.context.place._side_context() as side:
         firsts = None if level is None else _new(side, copies)
         out = _new(side, 1 + (count if level is None else copies))
-        run(side, "_expand_offsets", (upload(side, times), offsets, firsts, out))
-    if lengths is None:
+        run(side, "_expand_offsets", (found.upload(side), offsets, firsts, out))
+    times = found.counts()
+    if level is None:
         return Deferred(count, copies, lambda: offsets_of(times), out), None, None
+    edges = level.values  # and not the level, which would keep its uploads alive
 
     def repeat_lengths() -> Int64s:
-        return offsets_of(np.repeat(lengths, times.astype(np.int64)))
+        return offsets_of(np.repeat(np.diff(edges), times.astype(np.int64)))
 
     by_input = Deferred(count, copies, lambda: offsets_of(times))
-    return by_input, Deferred(copies, rows, repeat_lengths, out), firsts
-
-
-def _holding(number: int) -> DType:
-    return np.min_scalar_type(min(number, 2**63))
-
-
-def _narrow_lengths(level: Indices) -> Counts:
-    def find() -> Counts:
-        offsets, lengths = level.values, np.empty(level.extent()[0], _holding(level.longest()))
-
-        def subtract(piece: int) -> None:
-            part = offsets[piece * PIECE : (piece + 1) * PIECE + 1]
-            lengths[piece * PIECE : (piece + 1) * PIECE] = part[1:] - part[:-1]
-
-        parallel_for(-(-len(lengths) // PIECE), subtract)
-        return lengths
-
-    return level.derived("narrow lengths", find)
+    return by_input, Deferred(copies, found.measure, repeat_lengths, out), firsts
 
 
 def _new(context: Context, size: int) -> Tensor:

@@ -16,7 +16,7 @@ from hal.runtime.dtypes import as_scalar
 from hal.runtime.place import Place
 
 _SIDES = ("right", "left")
-_SHORT = np.dtype(np.uint16)  # holds most lengths
+_LIKELY = 0xFFFF  # few lengths are greater
 
 
 def sequence_pad(
@@ -115,7 +115,9 @@ def sequence_mask(
     call = Call("sequence_mask", creation.empty((0,), dtype, place))
     flat, found = numbers.reshape(-1), None
     if flat.size and offered(call, "_mask_rows"):
-        found = counts.narrowed([flat], _SHORT) or counts.narrowed([flat.clip(0)], _SHORT)
+        found = counts.survey(call.context, flat, _LIKELY) or counts.survey(
+            call.context, flat.clip(0), _LIKELY
+        )
     if length is None:
         length = int(flat.max(initial=0)) if found is None else found.greatest
     else:
@@ -123,7 +125,7 @@ def sequence_mask(
     out = call.new((*numbers.shape, length))
     rows = out._view((flat.size, length))
     if found is not None:
-        call.run("_mask_rows", counts.upload(call.context, found.counts), out._dtype.type(1), rows)
+        call.run("_mask_rows", found.upload(call.context), out._dtype.type(1), rows)
         return out
     level = Indices(offsets_of(flat.astype(np.int64, copy=False).clip(0, length)))
     ones = call.new((int(level.values[-1]),))

@@ -21,7 +21,7 @@ from hal.ops.pooling import sequence_pool
 from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import BYTE, INT64
 
-_LONG_OFFSETS = 1 << 15  # so many take longer to read than a wait for one of them
+_MANY_LENGTHS = 1 << 16  # take longer to read than one more wait does
 
 
 def sequence_expand_as(x: Tensor, lod: LoDLike) -> Tensor:
@@ -182,14 +182,16 @@ def sequence_erase(x: Tensor, tokens: Any) -> Tensor:
 def _erase_by_marks(call: Call, level: Indices, tokens: Tensor) -> Tensor:
     x, count, words = call.x, call.x._lod._count, call.x._shape[0] // 32 + 1
     marks, before = call.new((words,), dtype=np.dtype("u4")), call.new((words + 1,), dtype=INT64)
+    lengths = call.new((count,), dtype=INT64 if level.longest() >> 16 else np.dtype("u2"))
     offsets = call.new((count + 1,), dtype=INT64)
-    call.run("_mark_kept", x, tokens, level.on(call.place), marks, before, offsets)
-    # Long offsets come to the host while the rows move, which only needs the last of them.
-    values = offsets._rows(count if count > _LONG_OFFSETS else 0, count + 1).numpy()
-    out = call.run("_keep_marked", x, marks, before, call.new((int(values[-1]), *x._shape[1:])))
-    kept = Indices(values if len(values) > count else offsets.numpy())
     offsets._layout = None
-    kept.adopt(offsets)
+    call.run("_mark_kept", x, tokens, level.on(call.place), marks, before, lengths, offsets)
+    # Many lengths come to the host while the rows move, for which their total is enough.
+    early = None if count > _MANY_LENGTHS else lengths.numpy()
+    rows = int(offsets._rows(count, count + 1).numpy()[0] if early is None else early.sum())
+    out = call.run("_keep_marked", x, marks, before, call.new((rows, *x._shape[1:])))
+    read = lengths.numpy() if early is None else early
+    kept = Deferred(count, rows, lambda: offsets_of(read), offsets)
     out._lod = x._lod._with_innermost(kept)
     return out
 

@@ -8,21 +8,28 @@ What `hal.kernels.signatures` says of all kernels holds for them too. Counts are
     sequence i, divided as for `mode`: "sum", "mean" or "sqrt". There is at least one id.
 `_scatter_cells(x, ids, updates, offsets, out)`
     `sequence_scatter` for a matrix `x`, and vectors that are not empty.
-`_slice_offsets(offsets, skips, lengths, starts, out)`
-    `starts` becomes `offsets[:-1] + skips`, and `out` the offsets of `lengths`.
+`_slice_offsets(cuts, offsets, starts, out)`
+    `out` becomes the offsets of the lengths `cuts[0]`, and `starts` `offsets[:-1] + cuts[1]`.
 `_expand_offsets(repeats, offsets, starts, out)`
     The offsets of `sequence_expand`, and in `starts` each copy's first row in its input.
     Without `offsets` and `starts`, `out` is the offsets of `repeats`.
 `_mask_rows(lengths, one, out)`
     `sequence_mask` into a matrix; `one` is a NumPy scalar.
-`_mark_kept(x, tokens, offsets, marks, before, out)`
+`_mark_kept(x, tokens, offsets, marks, before, lengths, out)`
     Bit `r % 32` of `marks[r // 32]` (uint32) says that row r is none of the sorted `tokens`;
     there is a 0 for the row after the last. `before` becomes the offsets of the words' counts of
-    bits, and `out` those of the sequences without `tokens`.
+    bits, and `out` those of the sequences without `tokens`, whose `lengths` are uint16 or int64.
 `_keep_marked(x, marks, before, out)`
     The rows of `x` that `_mark_kept` marked.
 `_convolve(x, offsets, start, filter, out)`
     `sequence_conv`, for an `x` that is not empty.
+
+One runs at once, on the caller's thread, and takes contiguous arrays. Only the CPU has it.
+
+`_survey_counts(counts, skips, offsets, narrow)`
+    Casts `counts` and any `skips` into the rows of `narrow`. Gives the greatest of them all as a
+    uint64, the total of `counts`, and a measure against the lengths of any `offsets`: with `skips`,
+    how many slices do not fit; without, the sum of each count times its length.
 """
 
 from __future__ import annotations

@@ -20,9 +20,11 @@ def random():
     return np.random.default_rng(0)
 
 
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(counts, "PIECE", 1000)
+@pytest.fixture(params=["numpy", "kernel"])
+def surveyor(request, monkeypatch):
+    if request.param == "kernel":
+        monkeypatch.setattr(counts, "VERY_MANY", 1)
+        monkeypatch.setattr("hal_cpu.kernels.counts._TILE", 1001)
 
 
 def offsets(lengths):
@@ -46,8 +48,8 @@ def assert_device_offsets_agree(result):
         np.testing.assert_array_equal(on_device.numpy(), values, strict=True)
 
 
-@pytest.mark.parametrize("longest, dtype", [(9, "i8"), (300, ">i2"), (70_000, "u4")])
-def test_slices_of_many_sequences(place, random, small_pieces, longest, dtype):
+@pytest.mark.parametrize("longest, dtype", [(9, "i8"), (300, ">i2"), (70_000, "i4")])
+def test_slices_of_many_sequences(place, random, surveyor, longest, dtype):
     whole = uneven(random, longest)
     starts = random.integers(0, whole + 1)
     starts[1500] = 2
@@ -59,7 +61,7 @@ def test_slices_of_many_sequences(place, random, small_pieces, longest, dtype):
 
 @pytest.mark.parametrize("most", [0, 3, 300, 70_000])
 @pytest.mark.parametrize("depth", [0, 1, 2])
-def test_expanding_many_sequences(place, random, small_pieces, most, depth):
+def test_expanding_many_sequences(place, random, surveyor, most, depth):
     x = numbered(uneven(random, 300), *[[0, 7, 7, MANY]][: depth - 1])
     x = x if depth else Batch(x.values[:MANY])
     repeats = random.integers(0, min(most, 3) + 1, MANY)
@@ -78,7 +80,7 @@ def test_expanding_many_sequences(place, random, small_pieces, most, depth):
         (1, -1, "lengths, position 2100: -1 is negative"),
     ],
 )
-def test_one_bad_slice_among_many_is_named(place, small_pieces, start, length, message):
+def test_one_bad_slice_among_many_is_named(place, surveyor, start, length, message):
     x = hal.zeros(2 * MANY, "float32", place).with_lod([np.arange(MANY + 1) * 2])
     starts, lengths = np.ones((2, MANY), "i8")
     starts[2100], lengths[2100] = start, length
@@ -90,7 +92,7 @@ def test_one_bad_slice_among_many_is_named(place, small_pieces, start, length, m
     "times, dtype, error",
     [(-1, "i1", ValueError), (-256, "i8", ValueError), (2**61, "i8", MemoryError)],
 )
-def test_one_bad_repeat_among_many_is_refused(place, times, dtype, error):
+def test_one_bad_repeat_among_many_is_refused(place, surveyor, times, dtype, error):
     x = hal.zeros(8 * MANY, "float32", place).with_lod([np.arange(MANY + 1) * 8])
     repeats = np.ones(MANY, dtype)
     repeats[2100] = times
@@ -98,7 +100,7 @@ def test_one_bad_repeat_among_many_is_refused(place, times, dtype, error):
         ops.sequence_expand(x, repeats)
 
 
-def test_a_result_s_lod_waits_for_no_gate_and_ignores_later_changes(place):
+def test_a_result_s_lod_waits_for_no_gate_and_ignores_later_changes(place, surveyor):
     x = hal.tensor(np.arange(MANY, dtype="f4"), [np.arange(MANY + 1)], place)
     once, twice, gate = np.full(MANY, 1), np.full(MANY, 2), hal.HostEvent()
     with hal.Context(place) as context:
@@ -117,17 +119,17 @@ def test_a_result_s_lod_waits_for_no_gate_and_ignores_later_changes(place):
 
 
 @pytest.mark.parametrize("length, dtype", [(None, "bool"), (48, "bool"), (6, "complex128")])
-def test_masks_of_many_lengths(place, random, small_pieces, length, dtype):
+def test_masks_of_many_lengths(place, random, surveyor, length, dtype):
     lengths = random.integers(-3, 60, (3, MANY))
     if length:
         lengths[1, 7] = 2**62
     check(place, "sequence_mask", lengths, length, dtype, place)
 
 
-@pytest.mark.parametrize("rows", [2048, 5000])
+@pytest.mark.parametrize("rows", [2048, 70_000])
 def test_erasing_from_many_sequences(place, random, monkeypatch, rows):
-    monkeypatch.setattr(rearranging, "_LONG_OFFSETS", 100)
-    lod = [[0, *np.sort(random.integers(0, rows + 1, 300)).tolist(), rows, rows]]
+    monkeypatch.setattr(rearranging, "_MANY_LENGTHS", 100)
+    lod = [[0, *np.sort(random.integers(0, 2049, 300)).tolist(), rows, rows]]
     x = Batch(random.integers(-50, 50, rows), lod)
     for tokens in ([77], [-50], range(-40, 40), range(-50, 50)):
         assert_device_offsets_agree(check(place, "sequence_erase", x, list(tokens)))

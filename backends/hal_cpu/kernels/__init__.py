@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hal.plugin import implement, signatures
 from hal.plugin import register as register_kernel
-from hal_cpu.kernels import arithmetic, ids, moves, pooling, softmax, tables, tokens
+from hal_cpu.kernels import arithmetic, counts, ids, moves, pooling, softmax, tables, tokens
 
 _KERNELS = (
     moves.fill,
@@ -27,7 +27,8 @@ _KERNELS = (
 _SHORTCUTS = (
     (tables.sum_by_id, (4,)),
     (tables.scatter_cells, (4,)),
-    (tokens.mark_kept, (3, 4, 5)),
+    (counts.survey_counts, ()),
+    (tokens.mark_kept, (3, 4, 5, 6)),
     (tokens.keep_marked, (3,)),
 )
 

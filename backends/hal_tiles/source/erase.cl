@@ -37,13 +37,24 @@ KERNEL mark_rows(IN(x), IN(tokens), OUT(marks), i64 rows, i64 count) {
     }
 }
 
-KERNEL shrink_offsets(IN(offsets), IN(marks), IN(before), OUT(out), i64 count) {
+// A length has `size` bytes: 2 or 8.
+KERNEL shrink_offsets(IN(offsets), IN(marks), IN(before), OUT(lengths), OUT(out), i64 sequences,
+                      i64 size) {
     READS(i64, offsets);
     READS(u32, marks);
     READS(i64, before);
     WRITES(i64, out);
     i64 i = GROUP * WG + ITEM;
-    if (i < count) out[i] = kept_before(marks, before, offsets[i]);
+    if (i >= sequences) return;
+    i64 begin = kept_before(marks, before, offsets[i]);
+    i64 end = kept_before(marks, before, offsets[i + 1]);
+    if (i == 0) out[0] = 0;
+    out[i + 1] = end;
+    if (size == 2) {
+        AT(u16, lengths)[i] = (u16)(end - begin);
+    } else {
+        AT(i64, lengths)[i] = end - begin;
+    }
 }
 
 KERNEL keep_rows(IN(x), IN(marks), IN(before), OUT(out), i64 rows) {

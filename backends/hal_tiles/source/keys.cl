@@ -1,44 +1,35 @@
 // From sorted keys to the offset at which each id's begin. With `widens`, also the values as i64.
 //
-// Where the key changes, a work-item writes the offsets of the ids between, but only within the
-// two keys' own blocks of ids. Blocks that hold no key have a work-item each, so that no gap is long.
+// A group searches all keys for the first id of each of its spans, and for the other ids only the
+// keys of their span.
 
-#define BLOCK 32
-#define KEYS_EACH 4
+#define SPAN 32
+#define SPANS MAX(WG / 2, 1)
+
+INLINE KEY first_key(GLOBAL const KEY* keys, KEY low, KEY high, i64 id) {
+    while (low < high) {
+        KEY middle = low + (high - low) / 2;
+        bool below = (i64)keys[middle] < id;
+        low = below ? middle + 1 : low;
+        high = below ? high : middle;
+    }
+    return low;
+}
 
 KERNEL find_groups(IN(keys), IN(values), OUT(offsets), OUT(order), i64 count, i64 limit,
-                   i64 block_groups, i64 widens) {
+                   i64 widens) {
     READS(KEY, keys);
     READS(KEY, values);
     WRITES(i64, offsets);
     WRITES(i64, order);
-    if (GROUP < block_groups) {
-        i64 id = (GROUP * WG + ITEM) * BLOCK, low = 0, high = count;
-        while (low < high) {
-            i64 middle = low + (high - low) / 2;
-            bool below = (i64)keys[middle] < id;
-            low = below ? middle + 1 : low;
-            high = below ? high : middle;
-        }
-        if ((low < count ? (i64)keys[low] : limit) >= id + BLOCK) {
-            for (int j = 0; j < BLOCK; j++) offsets[id + j] = low;
-        }
-        return;
+    SHARED KEY edges[SPANS + 1];
+    i64 first = GROUP * (SPANS * SPAN);
+    for (int i = ITEM; i <= SPANS; i += WG) edges[i] = first_key(keys, 0, count, first + i * SPAN);
+    BARRIER;
+    for (int i = ITEM; i < SPANS * SPAN && first + i <= limit; i += WG) {
+        offsets[first + i] = first_key(keys, edges[i / SPAN], edges[i / SPAN + 1], first + i);
     }
-    i64 first = (GROUP - block_groups) * (KEYS_EACH * WG) + ITEM;
-    KEY befores[KEYS_EACH], heres[KEYS_EACH];
-    UNROLL for (int k = 0; k < KEYS_EACH; k++) {
-        i64 i = MIN(first + k * WG, count);
-        befores[k] = i ? keys[i - 1] + 1 : 0;
-        heres[k] = i < count ? keys[i] : (KEY)limit;
-    }
-    UNROLL for (int k = 0; k < KEYS_EACH; k++) {
-        i64 i = first + k * WG;
-        if (widens && i < count) order[i] = values[i];
-        if (i > count) continue;
-        for (KEY id = befores[k]; id <= heres[k]; id++) {
-            if (id % BLOCK == 0) id = heres[k] / BLOCK * BLOCK;
-            offsets[id] = i;
-        }
+    for (i64 i = first + ITEM; widens && i < MIN(first + SPANS * SPAN, count); i += WG) {
+        order[i] = values[i];
     }
 }

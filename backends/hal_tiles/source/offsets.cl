@@ -44,12 +44,13 @@ KERNEL sum_terms(IN(counts), IN(offsets), OUT(totals), OUT(out), i64 terms, i64 
     }
 }
 
-KERNEL skip_rows(IN(offsets), IN(skips), OUT(starts), i64 sequences, i64 size) {
+// The skips are the second half of `cuts`.
+KERNEL skip_rows(IN(offsets), IN(cuts), OUT(starts), i64 sequences, i64 size) {
     READS(i64, offsets);
-    READS(u8, skips);
+    READS(u8, cuts);
     WRITES(i64, starts);
     i64 i = GROUP * WG + ITEM;
-    if (i < sequences) starts[i] = offsets[i] + count_at(skips, size, i);
+    if (i < sequences) starts[i] = offsets[i] + count_at(cuts, size, sequences + i);
 }
 
 // The copies of sequence i are numbered from copies[i], and their rows from bases[i].

@@ -124,7 +124,8 @@ def look_up(dtype):
     ops.embedding_pool(table, ids, "sum")
     ops.embedding_pool_grad(table, ids, new((3, 4), "float32"), "sum")
     marks, before, offsets = new((626,), "uint32"), new((627,), "int64"), LOD.device("noting")
-    hal.kernels.call("_mark_kept", ids, new((2,), dtype), offsets, marks, before, new((4,), "i8"))
+    kept = new((3,), "uint16"), new((4,), "int64")
+    hal.kernels.call("_mark_kept", ids, new((2,), dtype), offsets, marks, before, *kept)
     hal.kernels.call("_keep_marked", ids, marks, before, new((2,), dtype))
     hal.kernels.call("find_tokens", ids, new((2,), dtype), new((20_000,), "uint8"))
 
