@@ -75,7 +75,7 @@ def survey(
         pinned = creation.allocate(context, context.place.pinned, shape, dtype)
     narrow = np.empty(shape, dtype) if pinned is None else access.host_view(pinned)
     offsets = None if level is None else level.values
-    facts = kernel.task.function(context, *[*plain, None][:2], offsets, narrow)
+    facts: Any = kernel.task.function(context, *[*plain, None][:2], offsets, narrow)
     if (greatest := facts[0]) >> 63:
         return None
     if greatest >> 8 * dtype.itemsize:

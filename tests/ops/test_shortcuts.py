@@ -240,3 +240,11 @@ def test_conv_in_the_tiles_of_large_products(place, random, monkeypatch, rows, w
     x = Batch(x.astype("f4"), [[0, 0, 1, 3, 128, 130, 130, rows]])
     for start in (-1, 1):
         check(place, "sequence_conv", x, Batch(weights.astype("f4")), 3, start)
+
+
+def test_sums_by_id_that_are_written_past_the_cache(random, monkeypatch):
+    monkeypatch.setattr("hal_cpu.kernels.tiles.STREAM_BYTES", 0)
+    ids = Batch(random.integers(0, 5003, 900), [[0, 0, 4, 13, 900]])
+    table, grad, x = (Batch(random.random(n, "f4")) for n in ((5003, 19), (900, 19), (4, 5003)))
+    check("cpu", "gather_grad", table, ids, grad)
+    check("cpu", "sequence_scatter", x, ids, Batch(grad.values[:, 0]))

@@ -25,6 +25,7 @@ from hal_cpu.simd import (
     maximum,
     minimum,
     when,
+    where,
     writing,
 )
 
@@ -69,15 +70,24 @@ class Rows(NamedTuple):
 
     def reverse(self, out: Buffer, row: Value, x: Buffer, end: Value, count: Value) -> None:
         width = self.width
+        # The processor cannot follow reads that run backwards in short spans, and then jump ahead.
+        ahead = constant(_PREFETCH_BYTES // x.stored.itemsize) // width + 1
+        short = count < 4 * ahead
+
+        def upcoming(j: Value) -> Value:
+            return where(short, end + j + ahead, end - j - ahead)
+
         if isinstance(width, Fixed):
             rows = self.lanes // width
             order = [r * width + c for r in reversed(range(rows)) for c in range(width)]
             for j in loop(0, count, rows, once=True):
+                x.prefetch(upcoming(j) * width, len(order))
                 out.store(
                     (row + j) * width, x.load((end - j - rows) * width, len(order)).pick(order)
                 )
         else:
             for j in loop(0, count):
+                self.prefetch(x, upcoming(j))
                 self.copy_one(out, row + j, x, end - j - 1)
 
     def prefetch(self, x: Buffer, row: Value) -> None:
