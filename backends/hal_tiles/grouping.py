@@ -14,7 +14,7 @@ from hal_tiles.mapping import map_tiles
 from hal_tiles.plans import check_status, new_status
 from hal_tiles.reductions import pool
 
-_RUN_BYTES = 64  # of keys for each work-item
+_RUN_BYTES = 96  # of keys for each work-item
 _NARROW_KEYS = 1 << 31  # counts and limits below this take 32 bits
 
 

@@ -23,10 +23,10 @@ class _Shape(NamedTuple):
     across: int
     tall: int
     wide: int
-    depth: int = 8
 
 
-_NARROW, _SMALL, _LARGE = _Shape(128, 4, 8, 4), _Shape(256, 16, 4, 4), _Shape(256, 16, 8, 8)
+_NARROW, _MEDIUM, _LARGE = _Shape(128, 4, 8, 4), _Shape(128, 16, 8, 4), _Shape(256, 16, 8, 8)
+_SMALL = _Shape(256, 16, 4, 4)
 
 
 def matmul(
@@ -57,12 +57,13 @@ def _multiply(
     device: Device = context.device
     (rows, columns), dtype, width = out.shape, a.dtype, a.size // a.shape[0]
     inner, shape = b.size // columns, _SMALL
-    if dtype.itemsize < 8 and out.size >= _MANY_RESULTS:
-        shape = _NARROW if columns <= 32 else _LARGE if columns > 64 else _SMALL
+    special = out.size * inner >= _MANY_PRODUCTS  # else one variant serves all
+    if special and dtype.itemsize < 8:
+        many = out.size >= _MANY_RESULTS
+        shape = _NARROW if many and columns <= 32 else _LARGE if many and columns > 64 else _MEDIUM
     group = min(shape.group, device.group_limit)
     across = min(shape.across, group)
     bits = (width | b.shape[1] | columns) * dtype.itemsize | positions(context, a, b, out)
-    special = out.size * inner >= _MANY_PRODUCTS  # else one variant serves all
     vector = 4 if special and alignment(bits) >= 4 * dtype.itemsize else 1
     long_sums = not special or inner > _LONG_SUM
     variant = ("matmul", dtype, shape, vector, offsets is not None, long_sums)
@@ -74,7 +75,6 @@ def _multiply(
             ACROSS=across,
             TALL=shape.tall,
             WIDE=shape.wide,
-            DEPTH=shape.depth,
             WINDOWS=offsets is not None,
             LONG_SUMS=long_sums,
             **element_macros(dtype, float_accumulator(dtype), vector),

@@ -19,7 +19,7 @@ from hal.ops.call import Call
 from hal.ops.shortcuts import offered
 from hal.runtime import table
 from hal.runtime.context import Context
-from hal.runtime.dtypes import INT64, DType
+from hal.runtime.dtypes import INT64, UINT64
 from hal.runtime.place import HOST, Place
 
 MANY = 2048
@@ -28,31 +28,25 @@ MANY = 2048
 VERY_MANY = 1 << 17
 """So many repay the CPU's kernel, which takes one pass where NumPy takes several."""
 
+_PINNED = 1 << 19  # so many go straight into pinned memory, which takes longer to allocate
+
 Counts = NDArray[Any]
 
 
 class Survey(NamedTuple):
-    narrow: Counts  # unsigned: a row of the counts, and one of the skips if there are any
-    pinned: Tensor | None  # whose memory that is
+    narrow: Counts | Tensor  # unsigned: a row of the counts, and one of any skips
+    counts: Counts  # never pinned: that memory is scarce, and a forked child cannot read it
     greatest: int
     total: int  # of the counts
     measure: int  # see `_survey_counts` in hal.ops.shortcuts
 
     def upload(self, context: Context) -> Tensor:
         tensor = creation.allocate(context, context.place, self.narrow.shape, self.narrow.dtype)
-        if self.pinned is None:
-            transfer.upload(context, tensor, self.narrow)
+        if isinstance(self.narrow, Tensor):
+            transfer.copy(context, tensor, self.narrow)
         else:
-            transfer.copy(context, tensor, self.pinned)
+            transfer.upload(context, tensor, self.narrow)
         return tensor
-
-    def counts(self) -> Counts:
-        """A copy to keep: pinned memory is scarce, and a forked child cannot read it."""
-        return self.narrow[0].copy()  # type: ignore[no-any-return]
-
-
-def holding(number: int) -> DType:
-    return np.min_scalar_type(number)
 
 
 def survey(
@@ -68,31 +62,41 @@ def survey(
         "_survey_counts", Place(HOST).backend, None, None
     )
     if not kernel:
-        return _survey_with_numpy(np.array(vectors, np.int64), likely, level)
+        return _survey_with_numpy(vectors, likely, level)
     plain = [np.ascontiguousarray(v, np.int32 if v.dtype == np.int32 else INT64) for v in vectors]
-    shape, dtype, pinned = (len(vectors), len(counts)), holding(likely), None
-    if context.pinned_allocator.limit is None:
+    shape, dtype = (len(vectors), len(counts)), np.min_scalar_type(likely)
+    pinned = kept = None
+    if len(counts) >= _PINNED and context.pinned_allocator.limit is None:
         pinned = creation.allocate(context, context.place.pinned, shape, dtype)
+        kept = np.empty(len(counts), dtype)
     narrow = np.empty(shape, dtype) if pinned is None else access.host_view(pinned)
     offsets = None if level is None else level.values
-    facts: Any = kernel.task.function(context, *[*plain, None][:2], offsets, narrow)
+    facts: Any = kernel.task.function(context, *[*plain, None][:2], offsets, narrow, kept)
     if (greatest := facts[0]) >> 63:
         return None
     if greatest >> 8 * dtype.itemsize:
         return survey(context, counts, greatest, skips, level)
-    return Survey(narrow, pinned, *facts)
+    if pinned is None or kept is None:
+        return Survey(narrow, narrow[0], *facts)
+    return Survey(pinned, kept, *facts)
 
 
-def _survey_with_numpy(vectors: Int64s, likely: int, level: Indices | None) -> Survey | None:
-    if (greatest := int(vectors.view(np.uint64).max())) >> 63:
+def _survey_with_numpy(vectors: list[Counts], likely: int, level: Indices | None) -> Survey | None:
+    # Seen as unsigned, a negative number is above all others, so one pass finds both.
+    greatest = max(int(v.astype(INT64, copy=False).view(UINT64).max()) for v in vectors)
+    if greatest >> 63:
         return None
-    counts, measure = vectors[0], 0
-    if level is not None and len(vectors) > 1:
-        measure = int(np.count_nonzero(counts > level.lengths() - vectors[1]))
-    elif level is not None:
-        measure = int(counts @ level.lengths())
-    narrow = vectors.astype(holding(max(greatest, likely)))
-    return Survey(narrow, None, greatest, int(counts.sum()), measure)
+    narrow = np.empty((len(vectors), len(vectors[0])), np.min_scalar_type(max(greatest, likely)))
+    for row, vector in zip(narrow, vectors, strict=True):
+        row[:] = vector
+    counts, measure = narrow[0], 0
+    if level is not None:
+        lengths = level.lengths().view(UINT64)
+        if len(vectors) > 1:
+            measure = int(np.count_nonzero(np.add(*narrow, dtype=UINT64) > lengths))
+        else:
+            measure = int(counts @ lengths)
+    return Survey(narrow, counts, greatest, int(counts.sum()), measure)
 
 
 def sliced(
@@ -112,7 +116,7 @@ def sliced(
     with call.context.place._side_context() as side:
         firsts, out = _new(side, count), _new(side, count + 1)
         run(side, "_slice_offsets", (found.upload(side), offsets, firsts, out))
-    kept = found.counts()
+    kept = found.counts
     return Deferred(count, found.total, lambda: offsets_of(kept), out), firsts
 
 
@@ -134,7 +138,7 @@ def expanded(
         firsts = None if level is None else _new(side, copies)
         out = _new(side, 1 + (count if level is None else copies))
         run(side, "_expand_offsets", (found.upload(side), offsets, firsts, out))
-    times = found.counts()
+    times = found.counts
     if level is None:
         return Deferred(count, copies, lambda: offsets_of(times), out), None, None
     edges = level.values  # and not the level, which would keep its uploads alive

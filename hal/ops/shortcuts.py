@@ -26,10 +26,11 @@ What `hal.kernels.signatures` says of all kernels holds for them too. Counts are
 
 One runs at once, on the caller's thread, and takes contiguous arrays. Only the CPU has it.
 
-`_survey_counts(counts, skips, offsets, narrow)`
-    Casts `counts` and any `skips` into the rows of `narrow`. Gives the greatest of them all as a
-    uint64, the total of `counts`, and a measure against the lengths of any `offsets`: with `skips`,
-    how many slices do not fit; without, the sum of each count times its length.
+`_survey_counts(counts, skips, offsets, narrow, kept)`
+    Casts `counts` and any `skips` into the rows of `narrow`, and `counts` into any `kept`. Gives
+    the greatest of them all as a uint64, the total of `counts`, and a measure against the lengths
+    of any `offsets`: with `skips`, how many slices do not fit; without, the sum of each count
+    times its length.
 """
 
 from __future__ import annotations

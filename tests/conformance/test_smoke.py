@@ -135,7 +135,7 @@ def test_offsets_worked_out_on_the_device(place, samples, monkeypatch):
 
 
 def test_sort_of_several_tiles_and_digits(place, samples):
-    ids = samples.ids(samples.batch([3, 0, 4200], (0,), "int8"), 300)
+    ids = samples.ids(samples.batch([3, 0, 6200], (0,), "int8"), 300)
     table, grad = samples.dense((300,), "float32"), samples.dense((3,), "float32")
     check(place, "embedding_pool_grad", table, ids, grad, "sum")
 

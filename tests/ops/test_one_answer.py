@@ -7,7 +7,7 @@ import pytest
 
 import hal
 from hal import ops
-from hal.data import transfer
+from hal.data import staging
 from hal.testing import Batch, check
 
 
@@ -150,8 +150,8 @@ def test_results_of_pinned_inputs_are_pinned(place):
 
 def test_operators_do_not_wait_and_upload_offsets_once(place, monkeypatch):
     x, gate, uploads = floats([[1, 1], [], [3]], place), hal.HostEvent(), []
-    upload = transfer.upload
-    monkeypatch.setattr(transfer, "upload", lambda *args: (uploads.append(args), upload(*args))[1])
+    upload = staging.upload
+    monkeypatch.setattr(staging, "upload", lambda *args: (uploads.append(args), upload(*args))[1])
     with hal.Context(place) as context:
         context.wait(gate)
         try:

@@ -20,11 +20,13 @@ def random():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["numpy", "kernel"])
+@pytest.fixture(params=["numpy", "kernel", "pinned"])
 def surveyor(request, monkeypatch):
-    if request.param == "kernel":
+    if request.param != "numpy":
         monkeypatch.setattr(counts, "VERY_MANY", 1)
+        monkeypatch.setattr(counts, "_PINNED", MANY + 1 if request.param == "kernel" else 1)
         monkeypatch.setattr("hal_cpu.kernels.counts._TILE", 1001)
+        monkeypatch.setattr("hal_cpu.kernels.counts._ALONE_BYTES", 0)
 
 
 def offsets(lengths):
@@ -144,7 +146,7 @@ ID_PATTERNS = {
 
 
 @pytest.mark.parametrize("pattern", ID_PATTERNS)
-@pytest.mark.parametrize("count, limit", [(9000, 1), (4096, 256), (50, 70_000), (150_000, 131_072)])
+@pytest.mark.parametrize("count, limit", [(9000, 1), (6144, 256), (50, 70_000), (150_000, 131_072)])
 def test_ids_are_grouped_in_their_order(place, random, pattern, count, limit):
     ids = ID_PATTERNS[pattern](random, count, limit)
     ends, order = hal.empty(limit + 1, "int64", place), hal.empty(count, "int64", place)

@@ -10,18 +10,27 @@ from numpy.typing import NDArray
 from hal_cpu.kernels import tiles
 from hal_cpu.simd import Buffer, Value, Variable, constant, kernel, loop, maximum, minimum, where
 
-_TILE = 1 << 17  # a thread takes about as long to wake as it does for a quarter of this
+_TILE = 1 << 16
+_ALONE_BYTES = 4 << 20  # are read before other threads have woken up
 _LANES = 8
 
 Array = NDArray[Any]
 
 
 def survey_counts(
-    context: object, counts: Array, skips: Array | None, offsets: Array | None, narrow: Array
+    context: object,
+    counts: Array,
+    skips: Array | None,
+    offsets: Array | None,
+    narrow: Array,
+    kept: Array | None,
 ) -> tuple[int, int, int]:
-    count = tiles.count_tiles(len(counts), _TILE)
+    nbytes = sum(array.nbytes for array in (counts, skips, offsets) if array is not None)
+    count = 1 if nbytes < _ALONE_BYTES else tiles.count_tiles(len(counts), _TILE)
     facts = np.empty((count, 3, _LANES), np.uint64)
-    _survey(count, tiles.count_tiles(len(counts), count), counts, skips, offsets, narrow, facts)
+    _survey(
+        count, tiles.count_tiles(len(counts), count), counts, skips, offsets, narrow, kept, facts
+    )
     _, total, measure = facts.sum((0, 2)).tolist()
     return int(facts[:, 0].max()), total, measure
 
@@ -34,6 +43,7 @@ def _survey(
     skips: Buffer | None,
     offsets: Buffer | None,
     narrow: Buffer,
+    kept: Buffer | None,
     facts: Buffer,
 ) -> None:
     greatest, total, measure = (Variable(constant([0] * _LANES, np.uint64)) for _ in range(3))
@@ -45,6 +55,8 @@ def _survey(
             taken.append(_unsigned(source.load(i, _LANES), inside))
             narrow.until(counts.size * row + stop).store(counts.size * row + i, taken[row])
             greatest.value = maximum(greatest.value, taken[row])
+        if kept is not None:
+            kept.until(stop).store(i, taken[0])
         total.value += taken[0]
         if offsets is not None:
             lengths = _unsigned(offsets.load(i + 1, _LANES) - offsets.load(i, _LANES), inside)

@@ -11,6 +11,7 @@
 #undef UNROLL
 #define UNROLL _Pragma("unroll")
 
+#define DEPTH 8
 #define DOWN (WG / ACROSS)
 #define HEIGHT (DOWN * TALL)
 #define BREADTH (ACROSS * WIDE)
