@@ -33,6 +33,7 @@ class _Pooling:
             device, dtype, width, aligned, mode, indexed=indexed, source=source, scaled=scaled
         )
         self.quota = 2 * geometry.rows
+        self.last_pad: tuple[Any, int] = None, 0  # with its bits, which take a microsecond to find
         self._macros = {
             "FINISH": {"mean": "MEAN", "sqrt": "ROOT"}.get(mode, "KEEP"),
             "RESULT": c_type(result),
@@ -47,6 +48,33 @@ class _Pooling:
     @cached_property
     def join(self) -> Launch:
         return self.geometry.join_kernel(["result"], **self._macros)
+
+    def run(
+        self,
+        context: Any,
+        x: Tensor,
+        ids: Tensor | None,
+        factors: Tensor | None,
+        offsets: Tensor,
+        status: Tensor | None,
+        pad_bits: int,
+        index: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        geometry, limit, sequences = self.geometry, x.shape[0], out.shape[0]
+        rows = limit if ids is None else ids.shape[0]
+        tiles, plan, partial = -(-rows // geometry.rows), None, None
+        if tiles > 1:
+            plan, partial = _workspace(context, geometry, offsets, tiles)
+        self.tiles(
+            context,
+            (tiles + (sequences - 1) // self.quota) * geometry.slices,
+            (x, ids, factors, offsets, plan, status, partial, index, out),
+            (rows, geometry.width, sequences, tiles, geometry.slices, limit, pad_bits),
+        )
+        if tiles > 1:
+            sizes = (geometry.width, tiles, geometry.join_slices)
+            self.join(context, geometry.join_groups(tiles), (plan, partial, index, out), sizes)
 
 
 class _Softmax:
@@ -83,42 +111,51 @@ def pool(
 
     `factors` has one number for each pooled row, or without ids perhaps the shape of `x`.
     """
-    device: Device = context.device
-    limit, sequences = x.shape[0], out.shape[0]
-    bits = device.position(x) | device.position(out)
+    recipe = _pooling(context.device, x, ids, factors, mode, index, out)
+    status = None if ids is None or trusted else new_status(context)
+    recipe.run(context, x, ids, factors, offsets, status, pad_bits, index, out)
+    if ids is not None and status is not None:
+        check_status(context, status, ids, x.shape[0])
+
+
+def _pooling(
+    device: Device,
+    x: Tensor,
+    ids: Tensor | None,
+    factors: Tensor | None,
+    mode: str,
+    index: Tensor | None,
+    out: Tensor,
+) -> _Pooling:
+    rows, bits = x.shape[0], device.position(x) | device.position(out)
     if out.dtype != x.dtype and alignment(device.position(out)) < WORD:
         bits |= x.dtype.itemsize  # a vector of wider results would need more alignment
     scaling = None if factors is None else "rows"
-    if ids is None and factors is not None and factors.size > limit:
+    if ids is None and factors is not None and factors.size > rows:
         bits, scaling = bits | device.position(factors), "each"
     id_dtype = None if ids is None else ids.dtype
-    key = (x.dtype, x.size // limit, alignment(bits), mode, out.dtype, id_dtype)
+    key = (x.dtype, x.size // rows, alignment(bits), mode, out.dtype, id_dtype)
     variant = (*key, scaling, index is not None)
     recipe: _Pooling | None = device.recipes.get(variant)
     if recipe is None:
         recipe = device.recipes[variant] = _Pooling(device, *variant)
-    geometry = recipe.geometry
-    rows = limit if ids is None else ids.shape[0]
-    status = None if ids is None or trusted else new_status(context)
-    tiles = -(-rows // geometry.rows)
-    plan, partial = _workspace(context, geometry, offsets, tiles)
-    recipe.tiles(
-        context,
-        (tiles + (sequences - 1) // recipe.quota) * geometry.slices,
-        (x, ids, factors, offsets, plan, status, partial, index, out),
-        (rows, geometry.width, sequences, tiles, geometry.slices, limit, pad_bits),
-    )
-    if tiles > 1:
-        sizes = (geometry.width, tiles, geometry.join_slices)
-        recipe.join(context, geometry.join_groups(tiles), (plan, partial, index, out), sizes)
-    if ids is not None and status is not None:
-        check_status(context, status, ids, limit)
+    return recipe
 
 
 def sequence_pool(
     context: Any, x: Tensor, offsets: Tensor, mode: str, pad: Any, index: Tensor | None, out: Tensor
 ) -> None:
-    pool(context, x, None, None, offsets, mode, bits_of(pad), index, out)
+    # Small calls are bound by Python, so the recipe is also kept under a key that is quick to make.
+    device: Device = context.device
+    start, result = device.position(x) % WORD, device.position(out) % WORD
+    key = (mode, x.dtype, x.shape[1:], start, out.dtype, result, index is None)
+    recipe: _Pooling | None = device.recipes.get(key)
+    if recipe is None:
+        recipe = device.recipes[key] = _pooling(device, x, None, None, mode, index, out)
+    known, bits = recipe.last_pad
+    if known is not pad:
+        recipe.last_pad = pad, (bits := bits_of(pad))
+    recipe.run(context, x, None, None, offsets, None, bits, index, out)
 
 
 def embedding_pool(
@@ -143,7 +180,7 @@ def sequence_softmax(context: Any, x: Tensor, offsets: Tensor, log: bool, out: T
         recipe = device.recipes["softmax", variant] = _Softmax(device, *variant)
     geometry = recipe.geometry
     width, slices, tiles = geometry.width, geometry.slices, -(-rows // geometry.rows)
-    plan, partial = _workspace(context, geometry, offsets, tiles)
+    plan, partial = _workspace(context, geometry, offsets, tiles) if tiles > 1 else (None, None)
     sizes = (rows, width, offsets.shape[0] - 1, tiles, slices)
     recipe.tiles(context, tiles * slices, (x, offsets, plan, partial, out), sizes)
     if tiles > 1:
@@ -158,7 +195,5 @@ def _workspace(
     context: Any, geometry: Geometry, offsets: Tensor, tiles: int
 ) -> tuple[Tensor | None, Tensor | None]:
     """The tile plan, and room for the states of cut sequences."""
-    if tiles == 1:
-        return None, None
     plan = tile_plan(context, offsets, tiles, geometry.rows)
     return plan, scratch(context, (2 * tiles * geometry.width * geometry.states_bytes,), np.uint8)

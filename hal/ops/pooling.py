@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, overload
 
 from hal.data.tensor import Tensor
+from hal.kernels.dispatch import run
 from hal.ops.call import FLOATS, REAL, Call, sum_dtype
 from hal.runtime.dtypes import INT64, as_scalar
 
@@ -44,9 +45,9 @@ def sequence_pool(
     call = Call("sequence_pool", x)
     lod = x._lod
     level = call.innermost(lod)
-    call.choice(mode, _MODES, "mode")
-    pad = _default_pads.get((mode, x._dtype))
+    pad = _default_pads.get((mode, x._dtype)) if type(mode) is str else None
     if pad is None:
+        call.choice(mode, _MODES, "mode")
         if kind := _MODES[mode]:
             call.needs(x, kind, f"for mode {mode!r}, x")
         dtype = sum_dtype(x._dtype) if mode == "sum" else x._dtype
@@ -66,7 +67,7 @@ def sequence_pool(
         one_row = out._view((lod._count, 1, *x._shape[1:]))
         call.run("pad_rows", x, level.on(call.place), pad, mode == "last", one_row)
     else:
-        call.run("sequence_pool", x, level.on(call.place), mode, pad, index, out)
+        run(call.context, "sequence_pool", (x, level.on(call.place), mode, pad, index, out))
     return out if index is None else (out, index)
 
 

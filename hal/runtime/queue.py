@@ -11,7 +11,6 @@ work would wait for ever.
 
 from __future__ import annotations
 
-import sys
 import threading
 import traceback
 from collections import deque
@@ -54,7 +53,6 @@ class Queue(DeviceTimeline):
         self.checks: list[Callable[[], object]] = []  # left by the running kernel
         self.planning = False  # the running kernel's scratch will outlast it
         self._failed_gate: Fault | None = None
-        self._inline_bytes = _INLINE_BYTES if self.on_host else sys.maxsize
         self._driver_waits = context._implements("driver_wait")
         everyone.add(self)
 
@@ -70,10 +68,12 @@ class Queue(DeviceTimeline):
                 if self.sent == self.issued and not (
                     thread is _HELPER or self.refusal or recorders
                 ):
-                    storages, room = [], self._inline_bytes
+                    storages, room = [], _INLINE_BYTES
                     for arg in args:
                         if isinstance(arg, Span):
-                            if arg._storage.home is not self or (room := room - arg._nbytes) < 0:
+                            if arg._storage.home is not self or (
+                                self.on_host and (room := room - arg._nbytes) < 0
+                            ):
                                 break
                             storages.append(arg._storage)
                     else:

@@ -73,14 +73,23 @@ class OpenClDevice(Device):
     def build(self, source: str, name: str, group_size: int) -> Launch:
         cl, kernel = driver.binding(), self.compile(source, name, ["-w"])
         # set_arg takes bytes too, after 20 µs of failed casts.
-        set_buffer, set_bytes, locate = kernel.set_arg, kernel._set_arg_buf, self.locate
+        set_buffer, set_bytes = kernel.set_arg, kernel._set_arg_buf
+        chunks = self.chunks if self._avoids_sub_buffers else {}  # `locate`, without a call
         # pyopencl's launch asks for an event, which on a queue that keeps time costs half as much
         # again as the launch.
         enqueue, flush = driver.library().clEnqueueNDRangeKernel, not self._starts_unflushed
         handle = ctypes.c_void_p(kernel.int_ptr)
         items, group = (ctypes.c_size_t * 1)(), (ctypes.c_size_t * 1)(group_size)
         lock = threading.Lock()  # a kernel's arguments are shared by all threads
-        last: list[Any] = [_UNKNOWN] * kernel.num_args  # no buffers: that would keep them alive
+        # What they are now. Chunks are released by hand; any other buffer would stay alive here.
+        last: list[Any] = [_UNKNOWN] * kernel.num_args
+
+        def place(i: int, buffer: Any, offset: int, remembered: object) -> None:
+            changed, last[i] = last[i] is not buffer, _UNKNOWN
+            if changed:
+                set_buffer(i, buffer)
+            set_bytes(i + 1, _pack(offset))
+            last[i + 1], last[i] = offset, remembered
 
         def launch(
             context: Any, groups: int, tensors: Sequence[Tensor | None], integers: Sequence[int]
@@ -89,19 +98,13 @@ class OpenClDevice(Device):
                 try:
                     i = 0
                     for tensor in tensors:
-                        if tensor is not None:
-                            last[i] = _UNKNOWN
-                            buffer, offset = locate(tensor)
-                            set_buffer(i, buffer)
-                            if last[i + 1] != offset:
-                                last[i + 1] = _UNKNOWN
-                                set_bytes(i + 1, _pack(offset))
-                                last[i + 1] = offset
-                        elif last[i] is not None:
-                            last[i + 1] = _UNKNOWN
-                            set_buffer(i, None)
-                            set_bytes(i + 1, _pack(0))
-                            last[i] = None
+                        if tensor is None:
+                            if last[i] is not None:
+                                place(i, None, 0, None)
+                        elif (chunk := chunks.get(base := tensor.allocation.base_ptr)) is None:
+                            place(i, device_view(tensor), tensor.byte_offset, _UNKNOWN)
+                        elif last[i + 1] != address(tensor) - base or last[i] is not chunk:
+                            place(i, chunk, address(tensor) - base, chunk)
                         i += 2
                     if integers and last[i] != integers:
                         last[i] = _UNKNOWN
