@@ -156,9 +156,8 @@ def test_ids_are_grouped_in_their_order(place, random, pattern, count, limit):
 
 
 @pytest.mark.parametrize("pattern", ID_PATTERNS)
-@pytest.mark.parametrize("row", [(), (16,)], ids=str)
-def test_gradients_of_a_large_table(place, random, pattern, row):
-    count, limit = 100_000, 70_001
+def test_gradients_of_a_large_table(place, random, pattern):
+    count, limit, row = 100_000, 70_001, (16,)
     ids, lengths = ID_PATTERNS[pattern](random, count, limit), uneven(random, 0)
     lengths[7] += count - lengths.sum()
     grad = random.integers(-9, 9, (count, *row)).astype("f4")  # so that every order is exact

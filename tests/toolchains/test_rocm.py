@@ -84,7 +84,8 @@ def test_without_a_gpu_the_plugin_loads_and_reports_no_device(python_of):
 
 @pytest.mark.parametrize("lanes", [64, 32])
 def test_the_kit_passes_on_an_emulated_gpu(emulate, lanes):
-    assert_passed(emulate(lanes, *inner_run(KIT, OWN_TESTS, "tests/kernels/test_compile.py")))
+    others = "tests/kernels/test_compile.py", "tests/ops/test_shortcuts.py"
+    assert_passed(emulate(lanes, *inner_run(KIT, OWN_TESTS, *others)))
 
 
 def test_a_planted_assumption_of_32_lanes_passes_at_32_and_fails_at_64(emulate):
