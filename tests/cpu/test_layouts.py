@@ -27,6 +27,7 @@ variants = pytest.mark.parametrize(("dtype", "width"), QUICK + THOROUGH)
 def small_is_large(monkeypatch):
     monkeypatch.setattr(tiles, "SPECIAL_SIZE", 0)
     monkeypatch.setattr(tiles, "TILE_BYTES", 512)
+    monkeypatch.setattr(tiles, "STREAM_BYTES", 4000)  # all but the narrowest
     monkeypatch.setattr(reduction, "LEAST_TILE_ROWS", 40)
 
 

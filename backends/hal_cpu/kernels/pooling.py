@@ -9,13 +9,14 @@ import numpy as np
 from hal.plugin import Context, Tensor
 from hal_cpu.kernels import reduction
 from hal_cpu.kernels.ids import Ids
-from hal_cpu.kernels.reduction import Reduction
 from hal_cpu.kernels.softmax import merge_exponentials, sum_exponentials
 from hal_cpu.kernels.strips import Block, Spot, State
+from hal_cpu.kernels.walk import Reduction
 from hal_cpu.simd import Buffer, Value, choose, constant, log, maximum, minimum, where
 
 # Sums are divided by the length to this power, in halves.
 _DIVISORS = {"sum": 0, "sqrt": 1, "mean": 2}
+_AHEAD_BYTES = 4096  # of a table's rows, that are prefetched
 
 
 class _Args(NamedTuple):
@@ -64,6 +65,8 @@ class _Pool(Reduction):
         self.args = args
         self.out = args.out
         self.dtype = args.out.dtype
+        # Rows from all over a table are best read side by side, in blocks.
+        self.folds_once = len(self.state_dtypes) == 1 and args.ids is None
 
     def result(self, state: State, length: Value) -> Value:
         return state[0]
@@ -74,9 +77,9 @@ class _Pool(Reduction):
         if ids is None:
             return spot.read(x).to(self.dtype)
         layout = spot.layout
-        if spot.leads:
-            later = ids.peek(spot.row + minimum(layout.block_rows, 32 if layout.lanes < 32 else 16))
-            x.prefetch(later * layout.width + spot.column, layout.lanes)
+        ahead = constant(min(_AHEAD_BYTES // (layout.lanes * x.stored.itemsize), 32))
+        later = ids.peek(spot.row + minimum(ahead, layout.block_rows))
+        x.prefetch(later * layout.width + spot.column, layout.lanes)
         values = x.load(ids.at(spot.row) * layout.width + spot.column, layout.lanes)
         if weights is not None:
             values *= weights[spot.row]
@@ -114,8 +117,8 @@ class _Extreme(_Pool):
     """The maximum or minimum. For the index, a second look finds the first row that has it."""
 
     def __init__(self, args: _Args) -> None:
-        super().__init__(args)
         self.index = args.index
+        super().__init__(args)
 
     @property
     def state_dtypes(self) -> tuple[Any, ...]:
@@ -134,9 +137,11 @@ class _Extreme(_Pool):
 
         def winners(spot: Spot) -> Value:
             values = self.read(spot)
-            return where(values.equals(best) | values.is_nan(), spot.rows_from(block.top), nowhere)
+            wins = values.equals(spot.spread(best)) | values.is_nan()
+            return where(wins, spot.rows_from(block.top), nowhere)
 
-        return best, block.fold(winners, minimum, nowhere).to(np.int64) + block.top
+        later = self.args.x if self.args.ids is None else None
+        return best, block.fold(winners, minimum, nowhere, later).to(np.int64) + block.top
 
     def merge(self, earlier: State, later: State) -> State:
         old, new = earlier[0], later[0]
@@ -149,7 +154,6 @@ class _Extreme(_Pool):
         return super().conclude(state, own, start, length)
 
     def restrict(self, size: Value) -> None:
-        super().restrict(size)
         self.index = self.index and self.index.until(size)
 
     def _better(self, new: Value, old: Value) -> Value:
@@ -220,7 +224,7 @@ class _Spread(Reduction):
         return (grad, own.read(saved)) if mode == "index" else (grad,)
 
     def row(self, concluded: State, spot: Spot) -> Value:
-        grad, *chosen = concluded
+        grad, *chosen = map(spot.spread, concluded)
         if chosen:
             return where(spot.rows_from(constant(0), np.int64).equals(chosen[0]), grad, 0)
         return spot.read(self.args.saved) * grad if self.args.mode == "scale" else grad

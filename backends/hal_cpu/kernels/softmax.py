@@ -10,8 +10,8 @@ import numpy as np
 from hal.plugin import Context, Tensor
 from hal_cpu import simd
 from hal_cpu.kernels import reduction
-from hal_cpu.kernels.reduction import Reduction
 from hal_cpu.kernels.strips import Block, Spot, State
+from hal_cpu.kernels.walk import Reduction
 from hal_cpu.simd import Buffer, Value, constant, exp, maximum, where
 
 
@@ -37,7 +37,11 @@ def sum_exponentials(
 ) -> State:
     """The peak, and the sum of `exp(x - peak)`. A peak is never -inf, so all -inf sums to 0."""
     peak = block.fold(lambda spot: spot.read(x), greater, constant(np.finfo(x.dtype).min, x.dtype))
-    return peak, block.sum(lambda spot: exp(spot.read(x) - peak, x.stored), x.dtype)
+    return peak, block.sum(lambda spot: spot.keep(_exponential(x, spot, peak)), x.dtype, prefetch=x)
+
+
+def _exponential(x: Buffer, spot: Spot, peak: Value) -> Value:
+    return exp(spot.read(x) - spot.spread(peak), x.stored)
 
 
 def merge_exponentials(earlier: State, later: State) -> State:
@@ -52,6 +56,7 @@ def merge_exponentials(earlier: State, later: State) -> State:
 class _Softmax(Reduction):
     def __init__(self, args: _Args) -> None:
         self.x, _, self.log, self.out = args
+        self.keeps = not self.log
 
     @property
     def state_dtypes(self) -> tuple[Any, ...]:
@@ -69,11 +74,16 @@ class _Softmax(Reduction):
         return state[0], simd.log(total) if self.log else one / total
 
     def row(self, concluded: State, spot: Spot) -> Value:
-        shifted = spot.read(self.x) - concluded[0]
-        return shifted - concluded[1] if self.log else exp(shifted, self.x.stored) * concluded[1]
+        peak, scale = map(spot.spread, concluded)
+        if self.log:
+            return spot.read(self.x) - peak - scale
+        result = spot.recall(lambda: _exponential(self.x, spot, peak)) * scale
+        return simd.narrow_inexact(result, self.out.stored)
 
 
 class _Gradient(Reduction):
+    folds_once = True
+
     def __init__(self, args: _Args) -> None:
         self.y, self.grad, self.log, self.out = args
 
@@ -89,7 +99,7 @@ class _Gradient(Reduction):
         return (block.sum(term, self.y.dtype),)
 
     def row(self, concluded: State, spot: Spot) -> Value:
-        y, grad = spot.read(self.y), spot.read(self.grad)
+        y, grad, total = spot.read(self.y), spot.read(self.grad), spot.spread(concluded[0])
         if self.log:
-            return grad - exp(y, may_overflow=True) * concluded[0]
-        return y * (grad - concluded[0])
+            return grad - exp(y, may_overflow=True) * total
+        return y * (grad - total)

@@ -15,12 +15,17 @@ from hal_cpu.kernels import tiles
 from hal_cpu.simd import Buffer, Fixed, Value, Variable, constant, loop, maximum, minimum, where
 
 State = tuple[Value, ...]
+Combine = Callable[[Value, Value], Value]
 
 BAND = 1024
 """The most columns of a tile."""
 
+BLOCK = 128
+"""The most vectors that are added one after another."""
+
 _NARROW = 8
 _LEAST_LANES = 16
+_NEAR_BYTES = 1280  # a prefetch this far ahead carries the reading over a missed branch
 
 
 class Layout(NamedTuple):
@@ -31,22 +36,28 @@ class Layout(NamedTuple):
     columns: int
     block_rows: Any  # rows that are reduced in registers, and stay cached for a second look
     bands: Any  # tiles side by side
-    prefetches: bool = True
+    one_strip: bool
 
     @classmethod
     def of(cls, width: int, size: int, itemsize: int, most_lanes: int, packed: bool) -> Layout:
         """For `size` elements. Only `packed` rows, which follow each other, can share a vector."""
-        special = size >= tiles.SPECIAL_SIZE
+        special, one = size >= tiles.SPECIAL_SIZE, Fixed(1)
+        # The loads of a vector come in any order, which must not hide that of packed rows.
+        if packed:
+            most_lanes = min(most_lanes, 128 // itemsize)
+        elif width <= min(2 * most_lanes, 512 // itemsize):
+            most_lanes *= 2
         if special and packed and width <= _NARROW:
             rows = tiles.rows_per_vector(width)
-            return cls(Fixed(width), Fixed(rows), Fixed(width), Fixed(128 * rows), Fixed(1))
-        if special and width <= _NARROW:
-            return cls(width, Fixed(1), Fixed(width), 128, 1)
+            return cls(Fixed(width), Fixed(rows), Fixed(width), Fixed(BLOCK * rows), one, True)
+        if special and width <= most_lanes:
+            columns = width if width <= _NARROW else 1 << (width - 1).bit_length()
+            return cls(width, one, Fixed(columns), Fixed(BLOCK), one, True)
         columns = most_lanes if special else _LEAST_LANES
-        while columns > _LEAST_LANES and (columns > width or -width % columns > width // 3):
+        while columns > _LEAST_LANES and -width % columns > width // 3:
             columns //= 2
-        block_rows = min(max((16 << 10) // (width * itemsize), 8), 128)
-        return cls(width, Fixed(1), Fixed(columns), block_rows, tiles.count_tiles(width, BAND))
+        block_rows = min(max((16 << 10) // (width * itemsize), 16 if packed else 8), BLOCK)
+        return cls(width, one, Fixed(columns), block_rows, tiles.count_tiles(width, BAND), False)
 
     @property
     def lanes(self) -> int:
@@ -64,7 +75,7 @@ class Layout(NamedTuple):
         The last strip overlaps its neighbour rather than the next row. Only rows narrower than a
         strip spill, and as they are written in rising order, the next row mends that.
         """
-        if self.rows > 1:
+        if self.one_strip:
             return lambda: iter([(constant(0), constant(0))])
         left, right = (edge * self.width // self.bands for edge in (band, band + 1))
         last = maximum(right - self.columns, left)
@@ -77,118 +88,154 @@ class Layout(NamedTuple):
 class Spot:
     """One vector's place: from `row` and `column` on."""
 
-    def __init__(self, layout: Layout, row: Value, column: Value, leads: bool = False) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        row: Value,
+        column: Value,
+        cache: Buffer | None = None,
+        leads: bool = False,
+    ) -> None:
         self.layout = layout
         self.row = row
         self.column = column
-        self.leads = leads  # whether the data is met for the first time
+        self._cache = cache
+        self._leads = leads  # whether it is at the front of the only stream of reads
         self._loaded: dict[Buffer, Value] = {}
+
+    @property
+    def index(self) -> Value:
+        index: Value = self.row * self.layout.width + self.column
+        return index
 
     def read(self, x: Buffer) -> Value:
         if x not in self._loaded:
-            layout = self.layout
-            index = self.row * layout.width + self.column
-            if self.leads and layout.prefetches:
-                ahead = (
-                    2048 // x.stored.itemsize
-                    if layout.rows > 1
-                    else layout.block_rows * layout.width
-                )
-                x.prefetch(index + ahead, layout.lanes)
-            self._loaded[x] = x.load(index, layout.lanes)
+            if self._leads:
+                x.prefetch(self.index + _NEAR_BYTES // x.stored.itemsize, self.layout.lanes)
+            self._loaded[x] = x.load(self.index, self.layout.lanes)
         return self._loaded[x]
 
     def write(self, out: Buffer, value: Value) -> None:
-        out.store(self.row * self.layout.width + self.column, value.repeat(self.layout.lanes))
+        out.store(self.index, value.repeat(self.layout.lanes))
+
+    def keep(self, value: Value) -> Value:
+        """Save a dear value for `recall`, if there is a cache."""
+        if self._cache is not None:
+            self._cache.put(self.index, value)
+        return value
+
+    def recall(self, compute: Callable[[], Value]) -> Value:
+        return compute() if self._cache is None else self._cache.get(self.index, self.layout.lanes)
+
+    def spread(self, value: Value) -> Value:
+        """Give each lane its column's value."""
+        return value.repeat(self.layout.lanes)
+
+    def collapse(self, value: Value, combine: Combine) -> Value:
+        """Combine the lanes of each column."""
+        return _halve(value, combine, self.layout.columns)
 
     def rows_from(self, row: Value, dtype: Any = np.int32) -> Value:
         """For each lane, how far its row is past `row`."""
         layout = self.layout
-        own = constant(
-            [self._row_of(lane // layout.columns) for lane in range(layout.lanes)], dtype
-        )
-        return own + (self.row - row).to(dtype)
+        own = constant([lane // self._stride % layout.rows for lane in range(layout.lanes)], dtype)
+        return own + self.spread((self.row - row).to(dtype))
 
-    def _row_of(self, place: int) -> int:
-        return place
+    def above(self, bottom: Value, value: Value, unit: Value) -> Value:
+        """`value` in the rows above `bottom`, and `unit` in the others."""
+        dtype = f"i{value.dtype.itemsize}"
+        left = self.spread((bottom - self.row).to(dtype))
+        return where(self.rows_from(self.row, dtype) < left, value, unit)
+
+    @property
+    def _stride(self) -> int:
+        return self.layout.columns
 
 
 class Quartet(Spot):
-    """Four short sequences of width 1, turned into the four columns of one.
+    """Four short sequences of width 1, taken as the four columns of one.
 
     Alone, each would spend its time waiting for sums across lanes. `row` has a lane for each.
     """
 
     SIZE = 4
+    _stride = 1
 
     def __init__(self, layout: Layout, tops: list[Value], row: Value) -> None:
         super().__init__(layout._replace(columns=self.SIZE), row, constant(0))
-        self._spots = [Spot(layout, top, self.column, leads=i == 0) for i, top in enumerate(tops)]
+        self._spots = [
+            Spot(layout, top, self.column, leads=i % 2 == 0) for i, top in enumerate(tops)
+        ]
 
     def read(self, x: Buffer) -> Value:
-        first, *others = _transpose([spot.read(x) for spot in self._spots])
-        return first.pick(range(self.layout.lanes), *others)
+        return Value.join([spot.read(x) for spot in self._spots])
 
     def write(self, out: Buffer, value: Value) -> None:
-        value, rows = value.repeat(self.layout.lanes), self.layout.rows
-        parts = [value.pick(range(i, i + rows)) for i in range(0, value.lanes, rows)]
-        for spot, part in zip(self._spots, _transpose(parts), strict=True):
+        for spot, part in zip(self._spots, self.spread(value).split(self.SIZE), strict=True):
             spot.write(out, part)
 
-    def _row_of(self, place: int) -> int:
-        return place % 4 * 4 + place // 4
+    def spread(self, value: Value) -> Value:
+        if value.lanes != self.SIZE:
+            return super().spread(value)
+        return Value.join([value.pick([i] * self.layout.rows) for i in range(self.SIZE)])
+
+    def collapse(self, value: Value, combine: Combine) -> Value:
+        def mix(a: Value, b: Value, pattern: tuple[int, ...]) -> Value:
+            # Within groups of four lanes, where processors shuffle in one step.
+            low, high = ([g + i for g in range(half, 8, 4) for i in pattern] for half in (0, 2))
+            return combine(a.pick(high, b), a.pick(low, b))
+
+        a, b, c, d = (_halve(part, combine, 8) for part in value.split(self.SIZE))
+        pairs = mix(a, b, (0, 8, 1, 9)), mix(c, d, (0, 8, 1, 9))
+        return _halve(mix(*pairs, (0, 1, 8, 9)), combine, self.SIZE)
 
 
-def _transpose(vectors: list[Value]) -> list[Value]:
-    """Transpose each 4 x 4 square of four vectors, in the two steps that processors have."""
-
-    def mix(a: Value, b: Value, singly: bool) -> list[Value]:
-        n = a.lanes
-        pattern = (0, n, 1, n + 1) if singly else (0, 1, n, n + 1)
-        return [a.pick([g + i for g in range(half, n, 4) for i in pattern], b) for half in (0, 2)]
-
-    upper, lower = mix(vectors[0], vectors[1], True), mix(vectors[2], vectors[3], True)
-    return [*mix(upper[0], lower[0], False), *mix(upper[1], lower[1], False)]
+def _halve(value: Value, combine: Combine, lanes: int) -> Value:
+    while (half := value.lanes // 2) >= lanes:
+        value = combine(value.pick(range(half, 2 * half)), value.pick(range(half)))
+    return value
 
 
-class Block:
-    """Rows `top` to `bottom` of one strip. With `spot`, they fit into that one vector."""
+class Block(NamedTuple):
+    """Rows `top` to `bottom` of one strip."""
 
-    def __init__(
-        self, layout: Layout, top: Value, bottom: Value, column: Value, spot: Spot | None = None
-    ) -> None:
-        self.layout = layout
-        self.top = top
-        self.bottom = bottom
-        self.column = column
-        self._spot = spot
-        self._seen = False
+    layout: Layout
+    top: Value
+    bottom: Value
+    column: Value
+    spot: Spot | None = None  # if they fit into this one vector
+    echoes: tuple[Value, ...] = ()  # it also has as many rows, in whole vectors, so far below
+    carried: Value | None = None  # what a fold starts from
+    cache: Buffer | None = None
+    leads: bool = False  # whether it is the only look at these rows
+    ahead: tuple[Value, Value] | None = None  # where row 0 would prefetch, and the step for a row
 
     def fold(
-        self, term: Callable[[Spot], Value], combine: Callable[[Value, Value], Value], unit: Value
+        self, term: Callable[[Spot], Value], combine: Combine, unit: Value, prefetch: Any = None
     ) -> Value:
-        """`combine` the term of every row, column by column; `unit` if there are none."""
-        layout = self.layout
-        if self._spot is not None:
-            result = self._inside(self._spot, term(self._spot), unit)
-        else:
-            total = Variable(unit.repeat(layout.lanes))
-            end = self.bottom - (self.bottom - self.top) % layout.rows
-            for row in loop(self.top, end, layout.rows):
-                spot = Spot(layout, row, self.column, leads=not self._seen)
-                total.value = combine(term(spot), total.value)
-            result, self._seen = total.value, True
-            if layout.rows > 1:
-                spot = Spot(layout, end, self.column)
-                result = combine(self._inside(spot, term(spot), unit), result)
-        while (half := result.lanes // 2) >= layout.columns:
-            result = combine(result.pick(range(half, 2 * half)), result.pick(range(half)))
-        return result
+        """`combine` the term of every row, column by column; `unit` if there are none.
 
-    def sum(self, term: Callable[[Spot], Value], dtype: Any) -> Value:
-        return self.fold(term, Value.__add__, constant(0, dtype))
+        A fold that only looks at cached rows again can meanwhile `prefetch` later ones of a Buffer.
+        """
+        layout, spot = self.layout, self.spot
+        if spot is not None:
+            return spot.collapse(spot.above(self.bottom, term(spot), unit), combine)
+        total = Variable(unit.repeat(layout.lanes) if self.carried is None else self.carried)
+        end = self.bottom - (self.bottom - self.top) % layout.rows
+        for row in loop(self.top, end, layout.rows):
+            if prefetch is not None and self.ahead is not None:
+                prefetch.prefetch(self.ahead[0] + row * self.ahead[1], layout.lanes)
+            value = term(self._at(row))
+            for distance in self.echoes:
+                value = combine(term(self._at(row + distance)), value)
+            total.value = combine(value, total.value)
+        result, spot = total.value, self._at(end)
+        if layout.rows > 1 and not self.echoes:
+            result = combine(spot.above(self.bottom, term(spot), unit), result)
+        return spot.collapse(result, combine)
 
-    def _inside(self, spot: Spot, value: Value, unit: Value) -> Value:
-        dtype = f"i{value.dtype.itemsize}"
-        left = (self.bottom - spot.row).to(dtype)
-        return where(spot.rows_from(spot.row, dtype) < left, value, unit)
+    def sum(self, term: Callable[[Spot], Value], dtype: Any, prefetch: Any = None) -> Value:
+        return self.fold(term, Value.__add__, constant(0, dtype), prefetch)
+
+    def _at(self, row: Value) -> Spot:
+        return Spot(self.layout, row, self.column, self.cache, self.leads and not self.echoes)

@@ -184,7 +184,8 @@ def _sum_piece(number: Value, buckets: _Buckets, rows: Buffer) -> None:
     with when(offsets[bucket + 1] >= first + buckets.piece):
         sums = _Sums(number, buckets, rows)
         sums.add(first, first + buckets.piece)
-        sums.partial(sums.number).copy(constant(0), sums.values, constant(0), sums.size)
+        for i in loop(0, sums.size, _LANES):
+            sums.partial(sums.number).store(i, sums.values.get(i, _LANES))
 
 
 @kernel

@@ -20,6 +20,9 @@ TILE_BYTES = 256 << 10
 # Below this many elements, compiling for a particular width can never pay.
 SPECIAL_SIZE = 1 << 16
 
+# Data of this size does not stay in the caches from one kernel to the next.
+STREAM_BYTES = 32 << 20
+
 
 def width_of(tensor: Tensor, axis: int = 1) -> int:
     return math.prod(tensor.shape[axis:])

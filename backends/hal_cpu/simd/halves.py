@@ -24,6 +24,16 @@ def widen(bits: Value, dtype: DType) -> Value:
     return (exponent | (bits & 0x8000) << 16).view(_F32)
 
 
+def narrow_inexact(number: Value, dtype: DType) -> Value:
+    """What to store for a number that is not exact anyway: a bfloat16's ties may round up.
+
+    That takes a third of the steps. A NaN must have come of bfloat16s, and so end in zeros.
+    """
+    if is_half(dtype) and dtype != np.float16:
+        return (number.view(_U32) + 0x8000 >> 16).to(_U16)
+    return number
+
+
 def narrow(number: Value, dtype: DType) -> Value:
     bits = number.view(_U32)
     if dtype != np.float16:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from hal_cpu.simd import halves
-from hal_cpu.simd.control import choose, on_stack
+from hal_cpu.simd.control import choose, loop, on_stack, when
 from hal_cpu.simd.values import (
+    INT64,
     DType,
     Target,
     Value,
@@ -18,11 +20,11 @@ from hal_cpu.simd.values import (
     constant,
     llvm_type,
     maximum,
-    minimum,
     part_lanes,
 )
 
 CACHE_LINE = 64
+BYTE: DType = np.dtype(np.uint8)
 _BYTES = ir.IntType(8).as_pointer()
 
 Index = Value | int
@@ -69,9 +71,14 @@ class Buffer:
     def until(self, size: Value) -> Buffer:
         return Buffer(self._pointer, size, self.stored)
 
-    def view(self, dtype: DType, start: Value) -> Buffer:
-        """The elements from `start` on, as another dtype of the same size."""
-        return Buffer(self._address(start, _BYTES), self.size - start, dtype)
+    def view(self, dtype: DType, start: Index) -> Buffer:
+        """The memory from element `start` on, as another dtype."""
+        size = (self.size - start) * self.stored.itemsize // dtype.itemsize
+        return Buffer(self._address(start, _BYTES), size, dtype)
+
+    def address(self, index: Index) -> Value:
+        pointer = self._address(index, _BYTES)
+        return Value([Target.builder.ptrtoint(pointer, llvm_type(INT64))], INT64)
 
     def __getitem__(self, index: Index) -> Value:
         return self.get(index, 0)
@@ -91,8 +98,8 @@ class Buffer:
         def at_edge() -> Value:
             spare = Buffer.local(lanes, self._bits)
             spare.put(0, constant([0] * lanes, self._bits))
-            first, count = self._inside(index, lanes)
-            spare._copy(first - index, self, first, count)
+            for i in self._inside(index, lanes):
+                spare.copy(i, self, index + i, 1)
             return spare.get(0, lanes)
 
         bits = choose(
@@ -106,10 +113,26 @@ class Buffer:
         def at_edge() -> None:
             spare = Buffer.local(bits.lanes, self._bits)
             spare.put(0, bits)
-            first, count = self._inside(index, bits.lanes)
-            self._copy(first, spare, first - index, count)
+            for i in self._inside(index, bits.lanes):
+                self.copy(index + i, spare, i, 1)
 
         choose(self._holds(index, bits.lanes), lambda: self._put_bits(index, bits), at_edge, True)
+
+    def put_past_cache(self, index: Index, line: Value) -> None:
+        """Store a whole cache line, non-temporally."""
+        builder, (address,) = Target.builder, self._parts(index, line.lanes)
+        hint = builder.module.add_metadata([constant(1, np.int32).ir])
+        builder.store(line.ir, address, align=CACHE_LINE).set_metadata("nontemporal", hint)
+
+    def copy(self, index: Value, source: Buffer, start: Value, count: Index) -> None:
+        """Copy a few elements, byte by byte.
+
+        A call of memcpy, however rare, would cost the loop around it its vector registers. The
+        atomic store is a plain one that LLVM does not turn into such a call.
+        """
+        target, source = self.view(BYTE, index), source.view(BYTE, start)
+        for i in loop(0, count * self._bits.itemsize):
+            Target.builder.store_atomic(source[i].ir, target._address(i, _BYTES), "monotonic", 1)
 
     def increment(self, index: Index) -> Value:
         """Add 1 atomically, and give the integer as it was."""
@@ -125,6 +148,8 @@ class Buffer:
             call("llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 
     def _encode(self, value: Value) -> Value:
+        if value.dtype == self._bits:  # also a half that is already narrowed
+            return value
         value = value.to(self.dtype)
         return halves.narrow(value, self.stored) if halves.is_half(self.stored) else value
 
@@ -149,11 +174,8 @@ class Buffer:
         # Unsigned, so that one comparison also refuses a negative index.
         return index.view(np.uint64) < maximum(self.size - (lanes - 1), 0).view(np.uint64)
 
-    def _inside(self, index: Value, lanes: int) -> tuple[Value, Value]:
-        first = maximum(index, 0)
-        return first, maximum(minimum(index + lanes, self.size) - first, 0)
-
-    def _copy(self, index: Value, source: Buffer, start: Value, count: Value) -> None:
-        ends = self._address(index, _BYTES), source._address(start, _BYTES)
-        nbytes, volatile = count * self._bits.itemsize, constant(0, bool)
-        call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *ends, nbytes.ir, volatile.ir)
+    def _inside(self, index: Value, lanes: int) -> Iterator[Value]:
+        """Loop over the lanes that lie in the buffer."""
+        for i in loop(0, lanes):
+            with when(self._holds(index + i, 1)):
+                yield i

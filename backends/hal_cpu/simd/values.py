@@ -160,6 +160,15 @@ class Value:
         picks = (order[i : i + size] for i in range(0, len(order), size))
         return Value((_shuffle(parts[0], parts[-1], p) for p in picks), self.dtype, len(order))
 
+    def split(self, count: int) -> list[Value]:
+        size = self.lanes // count
+        return [self.pick(range(i, i + size)) for i in range(0, self.lanes, size)]
+
+    @staticmethod
+    def join(values: Sequence[Value]) -> Value:
+        """Vectors of one size, end to end."""
+        return values[0].pick(range(len(values) * values[0].lanes), *values[1:])
+
     def repeat(self, lanes: int) -> Value:
         """The value over and over, to fill `lanes`."""
         if lanes == self.lanes:
