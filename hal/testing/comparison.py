@@ -64,6 +64,11 @@ def check(
     exact = name not in _ROUNDING or (name == "sequence_pool" and words[0] in _EXACT_MODES)
     logarithm = "logsumexp" in words or options.get("log") or any(a is True for a in args)
     scale = 4.0 if name in _CANCELLING or (logarithm and name != "sequence_pool_grad") else 0.0
+    if name == "sequence_pool_grad" and logarithm and result.dtype == np.float16:
+        # The softmax weights are stored as float16 first, where small ones have few digits.
+        grad = (args[1] if len(args) > 1 else options["grad"]).values
+        largest = np.abs(grad[np.isfinite(grad)]).max(initial=0)
+        scale = float(largest) * 2.0**-25 / _TOLERANCES["float16"]
     for got, wanted in zip(_as_tuple(result), _as_tuple(expected), strict=True):
         if wanted is None:
             assert got is None, f"{name} gave {got!r} where None is right"
