@@ -7,6 +7,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, SupportsIndex
 
 from hal import settings
@@ -173,16 +174,38 @@ class Allocator(ABC):
         return allocation
 
     def _take_briefly(self, nbytes: int, queue: Progress, running: int) -> Allocation:
-        """`_take` for the time of one kernel, when a larger allocation will do.
+        """`_take` for the time of one kernel, which may borrow a larger dropped allocation.
 
         Kernels take turns with scratch of several sizes, and each would miss the fast path.
         """
-        best = _SPARE + 1
-        if nbytes and self._pool.limit is None:
-            for storage in self._recent[-_SEARCHED:]:
-                if nbytes <= storage.nbytes < best and storage.home is queue:
-                    best = storage.nbytes
-        return self._take(best if best <= _SPARE else nbytes, queue, running)
+        recent, best, size = self._recent, None, _SPARE + 1
+        if nbytes and self._pool.limit is None and len(recent) <= _SEARCHED:
+            for storage in recent:
+                if (
+                    nbytes <= storage.nbytes < size
+                    and storage.home is queue
+                    and storage.uses.get(queue, 0) < running
+                ):
+                    best, size = storage, storage.nbytes
+        if best is None:
+            return self._take(nbytes, queue, running)
+        try:
+            recent.remove(best)
+        except ValueError:  # another thread has taken it
+            return self._take(nbytes, queue, running)
+        if best.home is not queue or best.uses.get(queue, 0) >= running:  # or used it meanwhile
+            recent.append(best)
+            return self._take(nbytes, queue, running)
+        if size == nbytes:
+            return Allocation(best, self._drop)
+        # A plugin may take the view of its scratch for the tensor itself.
+        give_back = partial(self._restore, size, best.view)
+        best.resize(nbytes, best.view)
+        return Allocation(best, give_back)
+
+    def _restore(self, nbytes: int, view: Any, storage: Storage) -> None:
+        storage.resize(nbytes, view)
+        self._drop(storage)
 
     def _find_block(self, nbytes: int, queue: Progress | None, running: int) -> Block:
         pool = self._pool

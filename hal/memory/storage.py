@@ -74,6 +74,12 @@ class Storage:
         self.faults: tuple[tuple[int, int, Any], ...] = ()  # (start, end, fault), in bytes
         self.consumers: dict[Any, Any] | None = None  # outside libraries that it was exported to
 
+    def resize(self, nbytes: int, view: Any) -> None:
+        """Cover another part of its block. `view` is None, or covers at least that much."""
+        if self.chunk._views:
+            self.drop_view()
+        self.nbytes, self.view = nbytes, view
+
     def drop_view(self) -> None:
         """Before these bytes serve another allocation: drivers mishandle views that overlap."""
         self.chunk._views.pop((self.offset, self.nbytes), None)

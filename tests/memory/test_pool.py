@@ -238,6 +238,25 @@ def test_scratch_of_several_sizes_takes_turns_in_one_block(monkeypatch):
     assert context.allocator.stats().peak_allocated < 10_000
 
 
+def test_scratch_in_a_larger_block_is_viewed_at_its_own_size():
+    context, sizes = simulated.new_place().context, []
+
+    def look(size):
+        sizes.append(len(plugin.device_view(plugin.scratch(context, (size,), "u1"))))
+
+    for size in (9001, 40, 9001):
+        in_a_kernel(context, partial(look, size))
+    assert sizes == [9001, 40, 9001]
+
+
+def test_small_scratch_asks_a_full_device_for_no_more_than_it_needs():
+    context = simulated.new_place().context
+    context.place.room = 16 * MIB
+    sizes = (12 * MIB, 10)
+    in_a_kernel(context, lambda: [plugin.scratch(context, (n,), "u1").nbytes for n in sizes])
+    assert context.allocator.stats().peak_reserved <= 14 * MIB
+
+
 def test_a_plan_keeps_no_more_memory_than_it_asked_for():
     context = simulated.new_place().context
     offsets = hal.LoD([[0, 1]]).device(context.place)
