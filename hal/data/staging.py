@@ -31,6 +31,7 @@ Move = Callable[[Bytes, int], None]
 
 PIECE = 2 << 20  # the least, and half the most: with smaller ones the threads wait for the GIL
 RING = 128 << 20  # enough for every thread's piece, and as many again in flight
+_HELD = 16 << 20  # behind an event nothing bounds the uploads, so larger ones are not pinned
 _HELPERS = 15
 _BATCH = 4  # pieces in one transfer
 
@@ -108,17 +109,28 @@ def download(context: Context, target: Bytes, src: Tensor) -> None:
     empty(ring.piece(0), 0)
 
 
-def fits(context: Context, nbytes: int) -> bool:
-    """Whether an upload has room for all its pieces, so that it does not wait for its queue."""
-    return _sizes(context, nbytes)[0] == nbytes
+def goes_ahead(context: Context, nbytes: int) -> bool:
+    """Whether an upload may lie in pinned memory, whole, until an event lets its queue go on."""
+    return nbytes <= _HELD and _sizes(context, nbytes)[0] == nbytes
+
+
+def make_room(context: Context, nbytes: int) -> None:
+    """Before a helper's upload: wait for earlier ones, or a backlog would all be pinned at once."""
+    if nbytes > PIECE and not context.place.is_host:
+        queue = context._queue
+        queue.staged.add(queue.running, min(nbytes, RING), 3 * RING)
 
 
 def _sizes(context: Context, nbytes: int) -> tuple[int, int]:
     """The bytes of a copy's ring, and of a piece."""
     size, step = RING, 2 * PIECE if nbytes > RING // 2 else PIECE
-    if (limit := context.pinned_allocator.limit) is not None and limit < 4 * size:
-        step = min(step, max(limit // 64, 1 << 10))
-        size = max(limit // 4 // step, 1) * step
+    allocator = context.pinned_allocator
+    # A quarter of what the program and other copies leave of a limit.
+    if (limit := allocator.limit) is not None and (
+        (room := limit - allocator.stats().allocated) < 4 * size
+    ):
+        step = min(step, max(room // 64, 1 << 10))
+        size = max(room // 4 // step, 1) * step
     return min(size, nbytes), step
 
 

@@ -32,6 +32,7 @@ def _from_array(context: Context, dst: Tensor, source: NDArray[np.uint8]) -> Non
 
 
 def _from_pageable(context: Context, dst: Tensor, src: Tensor) -> None:
+    staging.make_room(context, dst._nbytes)
     _from_array(context, dst, staging.bytes_of(src))
 
 
@@ -40,6 +41,7 @@ def _to_pageable(context: Context, dst: Tensor, src: Tensor) -> None:
 
 
 def _between_devices(context: Context, dst: Tensor, src: Tensor) -> None:
+    staging.make_room(context, dst._nbytes)
     staging.upload_from(
         context, dst, lambda piece, at: _read_now(piece, src._bytes(at, len(piece)))
     )
@@ -93,7 +95,7 @@ def upload(context: Context, dst: Tensor, array: NDArray[Any]) -> None:
         return
     queue, source = context._queue, array.reshape(-1).view(np.uint8)
     queue.run_ahead.make_room()
-    would_block = queue.held() and not staging.fits(context, len(source))
+    would_block = queue.held() and not staging.goes_ahead(context, len(source))
     ticket = 0 if would_block else queue.submit(_FROM_ARRAY, (dst, source), Thread.CALLER)
     if not ticket:
         allocation = context.host_allocator._take(len(source), None)

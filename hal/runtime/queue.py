@@ -25,7 +25,7 @@ from hal.runtime import ordering
 from hal.runtime.fault_log import FaultLog
 from hal.runtime.faults import Fault, faults_of, mark
 from hal.runtime.markers import DeviceTimeline
-from hal.runtime.run_ahead import RunAhead
+from hal.runtime.run_ahead import RunAhead, Staged
 from hal.runtime.tasks import Job, Task, Thread, nothing
 from hal.runtime.timeline import Gate, clock
 from hal.runtime.trace import recorders
@@ -49,6 +49,7 @@ class Queue(DeviceTimeline):
         self.backlog: deque[Job] = deque()
         self.has_helper = False
         self.run_ahead = RunAhead(self)
+        self.staged = Staged(self)
         self.log = FaultLog(self)
         self.checks: list[Callable[[], object]] = []  # left by the running kernel
         self.planning = False  # the running kernel's scratch will outlast it

@@ -1,4 +1,4 @@
-"""A bound on the host memory that uploads take while they wait for a slower queue."""
+"""Bounds on the host memory that uploads take while they wait for a slower queue."""
 
 from __future__ import annotations
 
@@ -31,3 +31,21 @@ class RunAhead:
                 ticket, nbytes = self._uploads.popleft()
                 self._bytes -= nbytes
             self._line.wait(ticket)
+
+
+class Staged:
+    """The pinned memory of the uploads that a queue's helper has sent. Only its tasks use this."""
+
+    def __init__(self, line: Timeline) -> None:
+        self._line = line
+        self._uploads: deque[tuple[int, int]] = deque()
+        self._bytes = 0
+
+    def add(self, ticket: int, nbytes: int, room: int) -> None:
+        """Wait for the oldest uploads until this one, too, fits into `room` bytes."""
+        while self._uploads and self._bytes + nbytes > room:
+            oldest, size = self._uploads.popleft()
+            self._bytes -= size
+            self._line.wait(oldest)
+        self._uploads.append((ticket, nbytes))
+        self._bytes += nbytes

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import simulated
+from harness import own_allocator
 
 import hal
 from hal.data import staging
@@ -93,10 +94,13 @@ def test_offsets_do_not_tie_one_context_to_anothers_work(sim):
     assert doubled.tolist() == [0, 4, 10]
 
 
-def test_staging_fits_under_a_limit_on_pinned_memory():
+@pytest.mark.parametrize("taken", [0, 8 << 20])
+def test_staging_fits_into_what_is_left_of_a_limit_on_pinned_memory(taken):
     place = simulated.new_place()
-    place.pinned.allocator.limit = 1 << 20
+    place.pinned.allocator.limit = taken + (1 << 20)
+    own = place.pinned.allocator.allocate(taken)
     round_trip(place, 3 << 20)
+    own.free()
 
 
 def test_pinned_memory_is_pooled(monkeypatch):
@@ -124,6 +128,30 @@ def test_uploads_do_not_run_ahead_of_a_slow_device_without_bound(monkeypatch):
     for _ in range(40):
         x.copy_from(source)
     assert place.pinned.allocator.stats().peak_reserved <= 16 << 20
+
+
+@pytest.mark.parametrize("source", ["cpu", "another device"])
+def test_a_backlog_of_uploads_is_not_all_pinned_at_once(source, monkeypatch):
+    monkeypatch.setattr(simulated.Event, "driver_query", late_query)
+    monkeypatch.setattr(staging, "PIECE", 1 << 18)
+    monkeypatch.setattr(staging, "RING", 1 << 19)
+    place = simulated.new_place()
+    ones = hal.full((1 << 19,), 1, "u1", "cpu" if source == "cpu" else simulated.new_place())
+    copies = [ones.to(place) for _ in range(20)]
+    place.context.synchronize()
+    assert place.pinned.allocator.stats().peak_reserved <= 2 << 20
+    assert copies[-1].numpy().all()
+
+
+def test_a_large_upload_behind_a_slow_event_counts_against_the_host_allocator(sim):
+    slow, context = hal.Context(sim), hal.Context(sim)
+    slow.stream.paused, context.host_allocator = True, own_allocator(hal.Context("cpu"))
+    context.wait(slow.record())
+    with context:
+        x = hal.tensor(np.ones(17 << 20, "u1"), place=sim)
+    slow.stream.paused = False
+    assert context.host_allocator.stats().peak_allocated >= x.nbytes
+    assert x.numpy().all()
 
 
 def late_query(self, marker):
