@@ -20,6 +20,7 @@ from hal.runtime import table
 from hal.runtime.context import Context
 from hal.runtime.crew import Crew
 from hal.runtime.dtypes import BYTE
+from hal.runtime.place import HOST, Place
 from hal.runtime.timeline import poll_until
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ RING = 128 << 20  # enough for every thread's piece, and as many again in flight
 _HELD = 16 << 20  # behind an event nothing bounds the uploads, so larger ones are not pinned
 _HELPERS = 15
 _BATCH = 4  # pieces in one transfer
+_STREAM_AFTER = 2 << 30
+
+_large_bytes = 0  # that this process has copied
 
 
 class _Ring:
@@ -79,10 +83,8 @@ def bytes_of(tensor: Tensor) -> Bytes:
 
 
 def upload(context: Context, dst: Tensor, source: Bytes) -> None:
-    def fill(piece: Bytes, start: int) -> None:
-        piece[:] = source[start : start + len(piece)]
-
-    upload_from(context, dst, fill)
+    copy = _host_copy(context, len(source))
+    upload_from(context, dst, lambda piece, at: copy(piece, source[at : at + len(piece)]))
 
 
 def upload_from(context: Context, dst: Tensor, fill: Move) -> None:
@@ -96,8 +98,10 @@ def upload_from(context: Context, dst: Tensor, fill: Move) -> None:
 
 
 def download(context: Context, target: Bytes, src: Tensor) -> None:
+    copy = _host_copy(context, len(target))
+
     def empty(piece: Bytes, start: int) -> None:
-        target[start : start + len(piece)] = piece
+        copy(target[start : start + len(piece)], piece)
 
     size, step = _sizes(context, src._nbytes)
     if step < src._nbytes:
@@ -119,6 +123,25 @@ def make_room(context: Context, nbytes: int) -> None:
     if nbytes > PIECE and not context.place.is_host:
         queue = context._queue
         queue.staged.add(queue.running, min(nbytes, RING), 3 * RING)
+
+
+def _host_copy(context: Context, nbytes: int) -> Callable[[Bytes, Bytes], None]:
+    """How the pieces of a copy move on the host.
+
+    The CPU plugin's private `_streaming_copy` gives a function that is faster for large ones. It
+    takes a tenth of a second to compile, which a program that copies little is spared.
+    """
+    global _large_bytes
+    if nbytes > RING // 2:
+        _large_bytes += nbytes
+        kernel = table.find("_streaming_copy", Place(HOST).backend, None, None)
+        if kernel and _large_bytes > _STREAM_AFTER:
+            return kernel.task.function(context)  # type: ignore[return-value]
+    return _assign
+
+
+def _assign(target: Bytes, source: Bytes) -> None:
+    target[:] = source
 
 
 def _sizes(context: Context, nbytes: int) -> tuple[int, int]:

@@ -42,6 +42,12 @@ def test_a_copy_goes_round_the_ring_many_times(place, small_ring):
     round_trip(place, 50_001)
 
 
+def test_a_program_that_has_copied_much_goes_on_past_the_caches(place, small_ring, monkeypatch):
+    monkeypatch.setattr(staging, "_STREAM_AFTER", 0)
+    monkeypatch.setattr(staging, "_assign", None)
+    round_trip(place, 50_001)
+
+
 def test_a_piece_is_not_refilled_before_a_late_device_has_read_it(sim, small_ring):
     round_trip(sim, 50_001)
 

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from hal.plugin import implement, signatures
 from hal.plugin import register as register_kernel
-from hal_cpu.kernels import arithmetic, counts, ids, moves, pooling, softmax, tables, tokens
+from hal_cpu.kernels import (
+    arithmetic,
+    counts,
+    ids,
+    moves,
+    pooling,
+    softmax,
+    streaming,
+    tables,
+    tokens,
+)
 
 _KERNELS = (
     moves.fill,
@@ -28,6 +38,7 @@ _SHORTCUTS = (
     (tables.sum_by_id, (4,)),
     (tables.scatter_cells, (4,)),
     (counts.survey_counts, ()),
+    (streaming.streaming_copy, ()),
     (tokens.mark_kept, (3, 4, 5, 6)),
     (tokens.keep_marked, (3,)),
 )
