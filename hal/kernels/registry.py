@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from hal.kernels import signatures
+from hal.kernels import shortcuts, signatures
 from hal.runtime import discovery, table
 from hal.runtime.dtypes import as_dtype
 from hal.runtime.table import Kernel
@@ -90,7 +90,11 @@ def list_kernels(backend: str | None = None) -> list[Kernel]:
     """The registered kernels of one backend, or of all. Starts no driver."""
     backend = None if backend is None else _backend_name(backend)
     discovery.load_if_usable(backend)
-    found = [kernel for kernel in table.entries() if backend in (None, kernel.backend)]
+    found = [
+        kernel
+        for kernel in table.entries()
+        if backend in (None, kernel.backend) and kernel.name not in shortcuts.BYPASSES
+    ]
     return sorted(found, key=lambda kernel: (kernel.backend, kernel.name))
 
 

@@ -12,6 +12,7 @@ from hal.data.lod import NO_LOD, LoD, as_lod
 from hal.data.tensor import Tensor
 from hal.errors import LoDError
 from hal.kernels.dispatch import run
+from hal.kernels.shortcuts import offered
 from hal.runtime import dtypes
 from hal.runtime.context import context_of
 from hal.runtime.dtypes import DType
@@ -105,6 +106,9 @@ class Call:
 
     def fill(self, out: Tensor, value: Any) -> None:
         creation.fill(self.context, out, out._dtype.type(value))
+
+    def offers(self, shortcut: str) -> bool:
+        return offered(shortcut, self.context.place, self.x._dtype)
 
     def run(self, kernel: str, *args: Any) -> Tensor:
         """Queue a kernel of `hal.plugin.signatures`, and return its last argument."""

@@ -16,7 +16,6 @@ from hal.data.indices import Deferred, Indices, Int64s, offsets_of
 from hal.data.tensor import Tensor
 from hal.kernels.dispatch import run
 from hal.ops.call import Call
-from hal.ops.shortcuts import offered
 from hal.runtime import table
 from hal.runtime.context import Context
 from hal.runtime.dtypes import INT64, UINT64
@@ -38,7 +37,7 @@ class Survey(NamedTuple):
     counts: Counts  # never pinned: that memory is scarce, and a forked child cannot read it
     greatest: int
     total: int  # of the counts
-    measure: int  # see `_survey_counts` in hal.ops.shortcuts
+    measure: int  # see `_survey_counts` in hal.kernels.shortcuts
 
     def upload(self, context: Context) -> Tensor:
         tensor = creation.allocate(context, context.place, self.narrow.shape, self.narrow.dtype)
@@ -107,7 +106,7 @@ def sliced(
     None if the host should work them out, or else say what is wrong.
     """
     count, rows = level.extent()
-    if count < MANY or not offered(call, "_slice_offsets"):
+    if count < MANY or not call.offers("_slice_offsets"):
         return None
     found = survey(call.context, lengths, 8 * rows // count, starts, level)
     if found is None or found.measure:
@@ -128,7 +127,7 @@ def expanded(
     The last two need a `level`. None if the host should work them out, or say what is wrong.
     """
     count = len(repeats)
-    if count < MANY or not offered(call, "_expand_offsets"):
+    if count < MANY or not call.offers("_expand_offsets"):
         return None
     found = survey(call.context, repeats, 1, level=level)
     if found is None or found.greatest * max(count, call.x._shape[0]) >= 2**58:

@@ -14,7 +14,6 @@ from hal.errors import LoDError
 from hal.ops.arithmetic import add, multiply
 from hal.ops.call import FLOATS, INTEGERS, NUMBERS, REAL, Call, sum_dtype
 from hal.ops.pooling import sequence_pool, spread
-from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import INT64
 
 _MODES = {"sum": REAL, "mean": FLOATS, "sqrt": FLOATS, "max": REAL}
@@ -71,7 +70,7 @@ def embedding_pool_grad(
     level, row = ids._lod._levels[-1], table._shape[1:]
     call.other(grad, "grad", (ids._lod._count, *row))
     d_table = call.new(table._shape, table._lod)
-    if weights is None and (mode == "sum" or (mode != "max" and offered(call, "_sum_by_id"))):
+    if weights is None and (mode == "sum" or (mode != "max" and call.offers("_sum_by_id"))):
         # All rows of a sequence have one gradient, so it need not be written out for each.
         return _sum_by_id(call, flat, grad, d_table, ids._lod, mode=mode), None
     index = None
@@ -90,7 +89,12 @@ def embedding_pool_grad(
         call.fill(zeros, 0)
         return d_table, gather(zeros, flat)._view(weights._shape, weights._lod)
     by_row = level.derived(("dot", width), lambda: Indices(np.arange(flat.size + 1) * width))
-    products = multiply(gather(table, flat), d_rows)._view((d_rows.size,), LoD._of([by_row]))
+    products = multiply(gather(table, flat), d_rows)
+    if index is not None:  # a row that lost gets 0, which 0 times an infinity is not
+        singles = level.derived(("dot", 1), lambda: Indices(np.arange(flat.size + 1)))
+        winners = spread(call, index, offsets, "sum", None, call.new(d_rows._shape, dtype=INT64))
+        products = spread(call, products, singles.on(call.place), mode, winners, d_rows)
+    products = products._view((d_rows.size,), LoD._of([by_row]))
     return d_table, sequence_pool(products, "sum")._view(weights._shape, weights._lod)
 
 
@@ -116,7 +120,7 @@ def sequence_scatter(x: Tensor, ids: Tensor, updates: Tensor) -> Tensor:
     if not flat.size:
         return x.copy()
     level = ids._lod._levels[-1]
-    if x.size == count * columns and offered(call, "_scatter_cells") and _even(level, columns):
+    if x.size == count * columns and call.offers("_scatter_cells") and _even(level, columns):
         out = call.new(x._shape, x._lod)
         return call.run("_scatter_cells", x, flat, updates, level.on(call.place), out)
     cells = add(_checked(call, flat, columns), _sequence_numbers(call, ids._lod), alpha=columns)
@@ -209,7 +213,7 @@ def _sum_by_id(
     if not ids.size:
         call.fill(out, 0)
         return out
-    if weights is None and offered(call, "_sum_by_id"):
+    if weights is None and call.offers("_sum_by_id"):
         edges = None if bags is None else bags._levels[-1].on(call.place)
         return call.run("_sum_by_id", rows, ids, edges, mode, out)
     offsets = call.new((out._shape[0] + 1,), dtype=INT64)

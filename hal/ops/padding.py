@@ -11,7 +11,6 @@ from hal.data.indices import Indices, offsets_of
 from hal.data.tensor import Tensor
 from hal.ops import counts
 from hal.ops.call import Call, LoDLike
-from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import as_scalar
 from hal.runtime.place import Place
 
@@ -114,7 +113,7 @@ def sequence_mask(
     numbers = integers.whole_numbers(lengths, "sequence_mask: lengths")
     call = Call("sequence_mask", creation.empty((0,), dtype, place))
     flat, found = numbers.reshape(-1), None
-    if flat.size and offered(call, "_mask_rows"):
+    if flat.size and call.offers("_mask_rows"):
         found = counts.survey(call.context, flat, _LIKELY) or counts.survey(
             call.context, flat.clip(0), _LIKELY
         )

@@ -18,7 +18,6 @@ from hal.errors import LoDError, OutOfMemoryError
 from hal.ops import counts
 from hal.ops.call import INTEGERS, Call, LoDLike
 from hal.ops.pooling import sequence_pool
-from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import BYTE, INT64
 
 _MANY_LENGTHS = 1 << 16  # take longer to read than one more wait does
@@ -46,10 +45,8 @@ def sequence_expand(x: Tensor, repeats: Any) -> Tensor:
         return sequence_expand_as(x, LoD._of([copies])).with_lod(None)
     outer = list(lod._levels[:-1])
     if outer:
-        above = outer[-1]
-        outer[-1] = Deferred(
-            above.extent()[0], copies.extent()[1], lambda: copies.values[above.values]
-        )
+        above = outer[-1].values  # read now, or each result would hold on to all before it
+        outer[-1] = Deferred(len(above) - 1, copies.extent()[1], lambda: copies.values[above])
     return _copy(call, x, inner, starts, LoD._of([*outer, inner]))
 
 
@@ -166,7 +163,7 @@ def sequence_erase(x: Tensor, tokens: Any) -> Tensor:
     if not possible or not rows:
         return x.copy()
     unwanted = tensor(possible, None, call.place, x._dtype)
-    if offered(call, "_mark_kept"):
+    if call.offers("_mark_kept"):
         return _erase_by_marks(call, level, unwanted)
     erased = call.run("find_tokens", x, unwanted, call.new((rows,), x._lod, BYTE))
     order = call.run(

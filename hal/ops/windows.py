@@ -8,7 +8,6 @@ from typing import Any
 from hal.data.tensor import Tensor
 from hal.ops.arithmetic import matmul
 from hal.ops.call import FLOATS, INTEGERS, Call
-from hal.ops.shortcuts import offered
 from hal.runtime.dtypes import as_scalar
 
 
@@ -47,7 +46,7 @@ def sequence_conv(
     rows, width = x._shape[0], math.prod(x._shape[1:])
     call.other(filter, "filter")
     call.other(filter, "filter", (length * width, *(filter._shape[1:2] or (1,))))
-    if x.size and offered(call, "_convolve"):
+    if x.size and call.offers("_convolve"):
         # Of the windows' rank, so that both ways give one layout.
         out = call.new((rows, 1, filter._shape[1]))._view((rows, filter._shape[1]), x._lod)
         return call.run("_convolve", x, level.on(call.place), start, filter, out)

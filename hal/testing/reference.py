@@ -196,6 +196,9 @@ def embedding_pool_grad(
     d_table = gather_grad(table, ids, multiply(d_weighted, factors))
     if weights is None:
         return d_table, None
+    if mode == "max":  # the values of a row that lost do not matter, even if they are infinite
+        won = sequence_pool_grad(multiply(rows, factors), Batch(np.ones(grad.values.shape)), mode)
+        rows = Batch(np.where(won.values, rows.values, 0))
     dots = (rows.values * d_weighted.values).sum(tuple(range(1, rows.values.ndim)))
     return d_table, _like(weights, dots.reshape(weights.values.shape))
 

@@ -63,10 +63,33 @@ def test_a_replacement_reaches_an_operator_that_has_already_run(place):
     assert hal.ops.multiply(x, 2).tolist() == [7, 7]
 
 
+@pytest.mark.parametrize(
+    "name, operator",
+    [
+        ("matmul", lambda x, ids: hal.ops.sequence_conv(x, x[0], 2)),
+        ("group_ids", lambda x, ids: hal.ops.gather_grad(x, ids, x)),
+        ("gather", lambda x, ids: hal.ops.sequence_scatter(x[0][:1], ids, x)),
+        ("find_tokens", lambda x, ids: hal.ops.sequence_erase(ids, [1])),
+        ("pad_rows", lambda x, ids: hal.ops.sequence_mask([1], place=x.place)),
+    ],
+)
+def test_no_shortcut_bypasses_a_replaced_kernel(place, name, operator):
+    x, ids = hal.tensor([[1], [2]], [[0, 2]], place, "float32"), hal.ragged([[0, 0]], place)
+    operator(x, ids).numpy()
+
+    @hal.kernels.register(name, place.backend, replace=True)
+    def refuse(context, *args):
+        raise NotImplementedError(name)
+
+    with pytest.raises(NotImplementedError, match=name):
+        operator(x, ids)
+
+
 def test_the_list_has_each_backends_own_copies(place):
     own = hal.kernels.list(f" {place.backend.upper()} ")
     assert {kernel.backend for kernel in own} == {place.backend}
     assert {kernel.name for kernel in own} >= {"memcpy_h2d", "memcpy_d2h", "memcpy_d2d"}
+    assert not [kernel.name for kernel in own if kernel.name.startswith("_")]
     assert {kernel.backend for kernel in hal.kernels.list()} >= {"cpu", place.backend}
 
 

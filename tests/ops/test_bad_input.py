@@ -167,13 +167,16 @@ def test_device_without_fp64_refuses_float64_and_runs_the_rest(place, t, monkeyp
     others = tuple(dtype for dtype in place.info.dtypes if dtype not in ("float64", "complex128"))
     monkeypatch.setattr(place, "info", dataclasses.replace(place.info, dtypes=others))
     monkeypatch.setattr(table, "chosen", {})
-    x = hal.ragged([[1.0, 2.0], [3.0]], place)
+    x, ids = hal.ragged([[1.0, 2.0], [3.0]], place), hal.ragged([[0, 0], [0]], place)
     for compute in (
         lambda: ops.sequence_pool(x, "sum"),
         lambda: ops.sequence_softmax(x),
         lambda: ops.add(x, 1),
         lambda: ops.matmul(t.doubles, t.doubles, transpose_a=True),
         lambda: ops.embedding_pool(t.doubles, t.ids, "sum"),
+        lambda: ops.gather_grad(x, ids, x),
+        lambda: ops.sequence_scatter(x[0].reshape((2, 1)), ids, x),
+        lambda: ops.sequence_conv(x, x.reshape((3, 1)), 3),
     ):
         with pytest.raises(hal.UnsupportedError, match=r"cannot compute in float64.*float32"):
             compute()

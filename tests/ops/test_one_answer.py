@@ -37,6 +37,13 @@ def test_nan_wins_wherever_it_stands(place):
     np.testing.assert_array_equal(top.numpy(), [nan, nan, -inf, inf])
 
 
+def test_the_weight_of_a_row_that_lost_has_no_gradient_whatever_the_row_holds(place):
+    table, ids = Batch(np.array([-inf, 3, inf], "f4")), Batch(np.array([0, 1, 2, 0]), [[0, 3, 4]])
+    grad, weights = Batch(np.array([2, 5], "f4")), Batch(np.array([1, 1, -1, 1], "f4"))
+    _, d_weights = check(place, "embedding_pool_grad", table, ids, grad, "max", weights)
+    assert d_weights.tolist() == [0, 6, 0, -inf]
+
+
 def test_int64_does_not_pass_through_a_float(place):
     x = hal.ragged([[2**53, 2**53 + 1]], place)
     assert ops.sequence_pool(x, "max").tolist() == [2**53 + 1]

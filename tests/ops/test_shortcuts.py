@@ -1,6 +1,7 @@
 """The operators' private kernels, on inputs that are large or uneven enough to take each path."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -118,6 +119,13 @@ def test_a_result_s_lod_waits_for_no_gate_and_ignores_later_changes(place, surve
             gate.set_finished()
     context.close()
     np.testing.assert_array_equal(expanded.numpy(), np.arange(MANY).repeat(2))
+
+
+def test_a_result_s_lod_holds_no_chain_of_earlier_ones():
+    x = hal.ragged([[[1], [2, 3]], [[4]]], "cpu")
+    for _ in range(sys.getrecursionlimit()):
+        x = ops.sequence_expand(x, [1, 1, 1])
+    assert x.tolist() == [[[1], [2, 3]], [[4]]]
 
 
 @pytest.mark.parametrize("length, dtype", [(None, "bool"), (48, "bool"), (6, "complex128")])
