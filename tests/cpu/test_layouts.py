@@ -85,6 +85,14 @@ def test_lookups_match_reference(dtype, width):
     check("cpu", "embedding_pool", table, ids, "sum", weights)
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 3), ("float32", 400), *THOROUGH])
+def test_conv_matches_reference(dtype, width):
+    x = sample(dtype, width, special=width < 9)
+    for window, start, outputs in ((3, None, 1), (1, 0, 16), (2, -5, 37), (4, 2**40, 5)):
+        weights = sample(dtype, outputs, window * width, [], seed=1)
+        check("cpu", "sequence_conv", x, weights, window, start, unaligned=True)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint64"])
 def test_integers_match_reference(dtype):
     x = Batch(sample("int64", 1).values.astype(dtype), LOD)

@@ -6,6 +6,7 @@ from hal.plugin import implement, signatures
 from hal.plugin import register as register_kernel
 from hal_cpu.kernels import (
     arithmetic,
+    convolution,
     counts,
     ids,
     moves,
@@ -41,6 +42,7 @@ _SHORTCUTS = (
     (streaming.streaming_copy, ()),
     (tokens.mark_kept, (3, 4, 5, 6)),
     (tokens.keep_marked, (3,)),
+    (convolution.convolve, (4,)),
 )
 
 
