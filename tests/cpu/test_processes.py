@@ -29,6 +29,17 @@ for dtype in (np.float16, ml_dtypes.bfloat16):
         assert np.where(np.isnan(wanted), np.isnan(got), same).all(), (dtype, factor)
 """
 
+SMALL_STACK = """
+import threading, hal
+x, ids = hal.tensor([1, 2], None, "cpu", "float32"), hal.tensor([1, 1], place="cpu")
+work = lambda: print(hal.ops.gather_grad(x, ids, x).tolist())
+work()
+threading.stack_size(128 << 10)
+thread = threading.Thread(target=work)
+thread.start()
+thread.join()
+"""
+
 FORK_WHILE_COMPILING = """
 import os, signal, sys, threading, hal
 from hal_cpu.simd import jit
@@ -94,6 +105,10 @@ def test_works_where_no_cache_can_be_written(tmp_path, plugin_copy):
     nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), blocked / "below")
     assert run(SUM, PYTHONPATH=first_on_path(plugin_copy), **nowhere) == "[3.0, 0.0, 3.0]"
     assert not list(tmp_path.rglob("*.nbc"))
+
+
+def test_kernels_fit_a_thread_with_a_small_stack():
+    assert run(SMALL_STACK) == "[0.0, 3.0]\n[0.0, 3.0]"
 
 
 def test_damaged_cache_is_replaced(tmp_path):

@@ -145,7 +145,7 @@ def _wide(x: Buffer) -> np.dtype[Any]:
 
 
 class _Sums:
-    """One band of one bucket, on the stack."""
+    """One band of one bucket."""
 
     def __init__(self, number: Value, buckets: _Buckets, rows: Buffer) -> None:
         self.buckets, self.rows = buckets, rows

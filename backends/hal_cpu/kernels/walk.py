@@ -25,7 +25,7 @@ PIECES_PER_TILE = 3
 LEAST_QUARTER_BYTES = 8 << 10
 
 _AHEAD_BYTES = 32 << 10
-_CACHE_BYTES = 256 << 10  # of the thread's stack
+_CACHE_BYTES = 256 << 10  # for each thread
 _CACHED_VECTORS = 4 * BLOCK  # they are added one after another
 
 

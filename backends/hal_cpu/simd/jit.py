@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from hal.plugin import Tensor, address, parallel_for
 from hal_cpu.simd.control import Variable, loop_while
 from hal_cpu.simd.forks import compiling
 from hal_cpu.simd.memory import Buffer
-from hal_cpu.simd.values import INT64, Target, Value, constant
+from hal_cpu.simd.values import INT64, Target, Value, call, constant
 
 Compiled = Callable[..., None]
 
@@ -104,7 +105,7 @@ def _compile(body: Callable[..., None], kinds: Any) -> Compiled:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         triple, _, features = context.codegen().magic_tuple()
-        Target.builder = builder
+        Target.builder, Target.heap = builder, []
         Target.converts_float16 = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
         packed, tiles = (Value([arg], INT64) for arg in args)
         values = list(_unpack(kinds, (packed + 8 * i for i in itertools.count(1))))
@@ -113,6 +114,8 @@ def _compile(body: Callable[..., None], kinds: Any) -> Compiled:
         for _ in loop_while(lambda: tile.value < tiles):
             body(tile.value, *values)
             tile.value = counter.increment(0)
+        for pointer in Target.heap:
+            call("free", ir.VoidType(), pointer)
         return context.get_dummy_value()
 
     run_tiles = intrinsic(lambda typing, packed, tiles: (signature, emit))

@@ -26,6 +26,7 @@ from hal_cpu.simd.values import (
 CACHE_LINE = 64
 BYTE: DType = np.dtype(np.uint8)
 _BYTES = ir.IntType(8).as_pointer()
+_STACK_BYTES = 32 << 10  # a program may give its threads small stacks
 
 Index = Value | int
 
@@ -41,6 +42,15 @@ def computed_as(dtype: DType) -> DType:
 
 def decode(bits: Value, dtype: DType) -> Value:
     return halves.widen(bits, dtype) if halves.is_half(dtype) else bits
+
+
+def _on_heap(nbytes: int) -> Any:
+    builder = Target.builder
+    with builder.goto_entry_block():
+        pointer = call("malloc", _BYTES, constant(nbytes + CACHE_LINE).ir)
+        Target.heap.append(pointer)
+        start = Value([builder.ptrtoint(pointer, llvm_type(INT64))], INT64)
+        return builder.gep(pointer, [(start * -1 & CACHE_LINE - 1).ir])
 
 
 class Buffer:
@@ -63,7 +73,9 @@ class Buffer:
 
     @classmethod
     def local(cls, size: int, dtype: DType) -> Buffer:
-        """Uninitialised memory on the thread's stack."""
+        """Uninitialised memory of this thread's own, until the kernel ends."""
+        if (nbytes := size * dtype.itemsize) > _STACK_BYTES:
+            return cls(_on_heap(nbytes), constant(size), dtype)
         pointer = on_stack(ir.ArrayType(llvm_type(held_as(dtype)), size))
         pointer.align = CACHE_LINE
         return cls(pointer, constant(size), dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from llvmlite import ir
@@ -19,6 +19,7 @@ class Target:
 
     builder: Any = None
     converts_float16 = False
+    heap: ClassVar[list[Any]] = []  # what it must free before it returns
 
 
 def llvm_type(dtype: DType, lanes: int = 0) -> Any:
