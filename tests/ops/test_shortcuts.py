@@ -21,7 +21,8 @@ def random():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["numpy", "kernel", "pinned"])
+# "pinned" runs all of the kernel too, which is compiled anew for each way and dtype.
+@pytest.fixture(params=["numpy", pytest.param("kernel", marks=pytest.mark.large), "pinned"])
 def surveyor(request, monkeypatch):
     if request.param != "numpy":
         monkeypatch.setattr(counts, "VERY_MANY", 1)
@@ -103,6 +104,7 @@ def test_one_bad_repeat_among_many_is_refused(place, surveyor, times, dtype, err
         ops.sequence_expand(x, repeats)
 
 
+@pytest.mark.parametrize("surveyor", ["numpy", "kernel", "pinned"], indirect=True)
 def test_a_result_s_lod_waits_for_no_gate_and_ignores_later_changes(place, surveyor):
     x = hal.tensor(np.arange(MANY, dtype="f4"), [np.arange(MANY + 1)], place)
     once, twice, gate = np.full(MANY, 1), np.full(MANY, 2), hal.HostEvent()
