@@ -45,10 +45,14 @@ class Rows(NamedTuple):
     def writing(self, out: Buffer, top: Value, bottom: Value) -> AbstractContextManager[Buffer]:
         return writing(out, top * self.width, bottom * self.width, self.lanes, self.streams)
 
-    def copy(self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value) -> None:
+    def copy(
+        self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value, ahead: Any = None
+    ) -> None:
         lanes, narrow = self.lanes, isinstance(self.width, Fixed)
         target, start = row * self.width, source * self.width
         for i in loop(0, count * self.width, lanes, once=narrow):
+            if ahead is not None:
+                x.prefetch(start + i + ahead)
             out.store(target + i, x.load(start + i, lanes))
 
     def copy_one(self, out: Buffer, row: Value, x: Buffer, source: Value) -> None:
@@ -105,7 +109,7 @@ def _layout(x: Tensor, out: Tensor, longest: int = 1 << 62) -> tuple[Rows, np.dt
     No span has more than `longest` rows.
     """
     nbytes = tiles.width_of(x) * x.dtype.itemsize
-    word, tile_rows = min(nbytes & -nbytes, 8), max(1, tiles.TILE_BYTES // nbytes)
+    word, tile_rows = min(nbytes & -nbytes, 8), max(1, tiles.tile_bytes(out.nbytes) // nbytes)
     streams = out.nbytes >= tiles.STREAM_BYTES
     if (
         nbytes < _VECTOR_BYTES
@@ -193,11 +197,12 @@ def _pad_rows(
             first, last = maximum(base, top), minimum(base + length, bottom)
             start = base + length - count if left else base  # where row 0 belongs, even if cut off
             edge = minimum(maximum(start if left else start + count, first), last)
+            ahead = where(count <= length, tiles.NEAR_BYTES // x.stored.itemsize, 0)
             if left:
                 rows.repeat(out, first, pad, constant(0), edge - first)
-                rows.copy(out, edge, x, offsets[s] + edge - start, last - edge)
+                rows.copy(out, edge, x, offsets[s] + edge - start, last - edge, ahead)
             else:
-                rows.copy(out, first, x, offsets[s] + first - start, edge - first)
+                rows.copy(out, first, x, offsets[s] + first - start, edge - first, ahead)
                 rows.repeat(out, edge, pad, constant(0), last - edge)
 
 

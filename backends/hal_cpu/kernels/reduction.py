@@ -55,9 +55,7 @@ def run(
         quarters=large and packed,
         streams=large and reduction.writes_rows and layout.bands == 1,
     )
-    # Larger tiles cut fewer sequences, and restart the streams of reads less often.
-    tile_bytes = min(max(nbytes // 128, tiles.TILE_BYTES), 4 * tiles.TILE_BYTES)
-    batch = Batch(offsets, max(tile_bytes // (width * itemsize), LEAST_TILE_ROWS))
+    batch = Batch(offsets, max(tiles.tile_bytes(nbytes) // (width * itemsize), LEAST_TILE_ROWS))
     count = batch.count(rows) * layout.bands
     slots = PIECES_PER_TILE * (rows // batch.tile_rows) * layout.bands * layout.slot_lanes
     states = scratch(context, (2, slots), np.int64) if slots else np.empty(0, np.int64)

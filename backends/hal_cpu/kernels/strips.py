@@ -25,7 +25,6 @@ BLOCK = 128
 
 _NARROW = 8
 _LEAST_LANES = 16
-_NEAR_BYTES = 1280  # a prefetch this far ahead carries the reading over a missed branch
 
 
 class Layout(NamedTuple):
@@ -111,7 +110,7 @@ class Spot:
     def read(self, x: Buffer) -> Value:
         if x not in self._loaded:
             if self._leads:
-                x.prefetch(self.index + _NEAR_BYTES // x.stored.itemsize, self.layout.lanes)
+                x.prefetch(self.index + tiles.NEAR_BYTES // x.stored.itemsize, self.layout.lanes)
             self._loaded[x] = x.load(self.index, self.layout.lanes)
         return self._loaded[x]
 

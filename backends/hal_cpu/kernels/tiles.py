@@ -17,6 +17,9 @@ from hal_cpu.simd import Buffer, Value, Variable, loop, loop_while, maximum, min
 
 TILE_BYTES = 256 << 10
 
+# A prefetch this far ahead carries a stream of reads over a missed branch.
+NEAR_BYTES = 1280
+
 # Below this many elements, compiling for a particular width can never pay.
 SPECIAL_SIZE = 1 << 16
 
@@ -31,6 +34,11 @@ def width_of(tensor: Tensor, axis: int = 1) -> int:
 def rows_per_vector(width: int) -> int:
     """How many narrow rows go into one vector: most sequences should fit, as branches miss."""
     return 16 if width <= 3 else 8 if width <= 7 else 4
+
+
+def tile_bytes(nbytes: int) -> int:
+    """Larger for much data: fewer sequences are cut, and streams start anew less often."""
+    return min(max(nbytes // 128, TILE_BYTES), 4 * TILE_BYTES)
 
 
 def count_tiles(size: int, tile: int) -> int:

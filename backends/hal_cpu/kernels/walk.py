@@ -189,7 +189,7 @@ class Walk:
         if op.writes_rows and kept is not None:
             for row in loop(top, bottom, layout.rows):
                 for slot, column in self.strips():
-                    spot = Spot(layout, row, column, cache)
+                    spot = Spot(layout, row, column, cache, leads=True)
                     if not self.tactics.streams:
                         op.out.prefetch(spot.index + 512, layout.lanes)
                     spot.write(op.out, op.row(kept[slot], spot))
