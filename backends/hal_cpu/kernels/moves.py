@@ -58,8 +58,11 @@ class Rows(NamedTuple):
     def copy_one(self, out: Buffer, row: Value, x: Buffer, source: Value) -> None:
         if isinstance(self.width, Fixed):
             out.put(row * self.width, x.get(source * self.width, self.width))
-        else:
-            self.copy(out, row, x, source, constant(1))
+        else:  # the last vector overlaps the one before, as a load past the end of `x` is slow
+            last = maximum(self.width - self.lanes, 0)
+            for i in loop(0, self.width, self.lanes):
+                i = minimum(i, last)
+                out.store(row * self.width + i, x.load(source * self.width + i, self.lanes))
 
     def repeat(self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value) -> None:
         if isinstance(self.width, Fixed):
@@ -123,9 +126,11 @@ def _layout(x: Tensor, out: Tensor, longest: int = 1 << 62) -> tuple[Rows, np.dt
 
 
 def _pad_row(pad: Any, x: Tensor, word: np.dtype[Any]) -> Any:
-    if isinstance(pad, Tensor):
-        return pad, word
-    return np.full(tiles.width_of(x), pad, x.dtype).view(word)
+    """The row, and room behind it to load a whole vector."""
+    width = tiles.width_of(x)
+    row = np.zeros(width + _VECTOR_BYTES, x.dtype)
+    row[:width] = host_view(pad).reshape(-1) if isinstance(pad, Tensor) else pad
+    return row.view(word)
 
 
 def memcpy(context: Context, dst: Tensor, src: Tensor) -> None:
