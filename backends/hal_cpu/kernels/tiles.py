@@ -17,8 +17,8 @@ from hal_cpu.simd import Buffer, Value, Variable, loop, loop_while, maximum, min
 
 TILE_BYTES = 256 << 10
 
-# A prefetch this far ahead carries a stream of reads over a missed branch.
-NEAR_BYTES = 1280
+# A prefetch this far ahead carries reads over a missed branch. A farther one slows their stream.
+NEAR_BYTES = 640
 
 # Below this many elements, compiling for a particular width can never pay.
 SPECIAL_SIZE = 1 << 16
