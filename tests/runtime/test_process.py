@@ -108,6 +108,22 @@ def test_exit_is_silent_with_work_in_flight_and_a_gate_never_opened(place):
     assert run_program(program, place) == ["ended"]
 
 
+def test_exit_is_silent_when_the_first_cpu_kernel_is_loaded_while_queues_drain():
+    program = """
+        import atexit, threading
+
+        exiting = threading.Event()
+        atexit.register(exiting.set)
+        hal.kernels.register("wait", "cpu", queued=True)(lambda context, x: exiting.wait())
+        x = hal.tensor(np.ones(1 << 20, "int64"), place="cpu")
+        hal.kernels.call("wait", x)
+        hal.ops.add(x, x)
+        print("ended")
+    """
+    for _ in range(2):  # the second time from the disk cache
+        assert run_program(program) == ["ended"]
+
+
 def test_exit_finishes_queued_work_and_drops_gated_work():
     program = """
         import time

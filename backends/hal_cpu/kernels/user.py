@@ -63,7 +63,7 @@ class _UserKernel:
 
     def _compile(self, values: tuple[Any, ...]) -> Callable[..., object] | None:
         """The loop in machine code, or None if the function is beyond Numba."""
-        with compiling:
+        with compiling():
             import numba
 
             try:

@@ -7,7 +7,9 @@ held by a thread that the child does not have.
 import contextlib
 import logging  # noqa: F401
 import os
+import sys
 import threading
+from collections.abc import Iterator
 
 # Modules whose fork hooks take locks must come before this one, and not with Numba or its
 # extensions. The hook registered last runs first, and the compiler needs the lock of logging. And a
@@ -15,11 +17,23 @@ import threading
 with contextlib.suppress(RuntimeError):  # it cannot be imported once the main thread has ended
     import concurrent.futures.thread  # noqa: F401
 
-compiling = threading.RLock()
+_lock = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=compiling.acquire,
-        after_in_parent=compiling.release,
-        after_in_child=compiling.release,
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    with _lock:
+        try:
+            yield
+        finally:
+            # Queues drain at exit. Imported that late, llvmlite's own exit hook never runs, and
+            # its finalizers would fail aloud among half-cleared modules.
+            if not threading.main_thread().is_alive() and (
+                common := sys.modules.get("llvmlite.binding.common")
+            ):
+                common._at_shutdown()

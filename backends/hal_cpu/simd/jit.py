@@ -42,7 +42,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
         words = array.array("q", [0])  # the next tile to take, then the arguments
         kinds = _pack(args, words)
         if kinds not in variants:
-            with compiling:
+            with compiling():
                 if kinds not in variants:
                     variants[kinds] = _compile(body, kinds)
         compiled, packed = variants[kinds], words.buffer_info()[0]

@@ -15,7 +15,7 @@ from hal_cpu.simd.values import INT64, Target, Value, llvm_type
 def standalone(body: Callable[..., None]) -> Callable[..., None]:
     """`body`, of int64 arguments, as it is written: nothing optimises it. It releases the GIL."""
     count = body.__code__.co_argcount
-    with compiling:
+    with compiling():
         from llvmlite import binding
 
         module, signature = ir.Module(), ir.FunctionType(ir.VoidType(), [llvm_type(INT64)] * count)
