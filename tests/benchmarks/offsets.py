@@ -63,6 +63,7 @@ def measure(work, data):
 
     first, again = np.min([(seconds(x := fresh()), seconds(x)) for _ in range(3)], axis=0)
     x = fresh()
+    hal.Place("cpu").allocator.release()  # or a long LoD would take cached memory, unseen
     tracemalloc.start()
     work(x, data)
     peak = tracemalloc.get_traced_memory()[1]
