@@ -12,7 +12,7 @@ MARKERS = {
     "cuda": "needs an NVIDIA GPU; deselected without one",
     "large": "takes many GiB or minutes; runs only if -m names it",
     "network": "needs pip to reach an index",
-    "toolchain": "needs a compiler or checker that pip does not bring; runs only if -m names it",
+    "toolchain": "needs a tool that pip does not bring, or compiles for long; run by -m",
     "smoke": "touches every kernel in few elements, for memory and race checkers",
 }
 ON_REQUEST = ("large", "toolchain")
@@ -51,7 +51,23 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("place", chosen_places(), ids=str)
 
 
+def compiles_for_long(item):
+    """The kit's further variants on PoCL, which takes a second or two for each kernel."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    place, variant = params.get("place"), params.get("variant")
+    return (
+        item.path.name == "test_builtin_plugins.py"
+        and place is not None
+        and (place.backend, place.info.kind) == ("opencl", "cpu")
+        and variant is not None
+        and str(variant) not in ("float32-vector", "float32-row16")
+    )
+
+
 def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("HAL_TEST_PLACES"):
+        for item in filter(compiles_for_long, items):
+            item.add_marker("toolchain")
     named = re.findall(r"\w+", config.getoption("markexpr"))
 
     def wanted(item):
