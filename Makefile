@@ -45,11 +45,11 @@ $(BACKENDS:%=test-%): test-%: $(FOR_TEST)
 matrix: $(FOR_TEST) ## Print backends by features; ARGS names backends that must run
 	$(PY) .ci/matrix.py $(ARGS)
 
-toolchains: $(FOR_TEST) ## Test the GPU kernels without a GPU; needs micromamba, g++ and oclgrind
+toolchains: $(FOR_TEST) ## Test the GPU kernels without a GPU, and what compiles for long; needs micromamba, g++ and oclgrind
 ifndef PYTHON
 	PYTHON=$(PY) tests/toolchains/install.sh
 endif
-	$(PYTEST) -m toolchain --junitxml=build/toolchains.xml $(ARGS)
+	$(PYTEST) -m "toolchain$(if $(PYTHON), and not network)" --junitxml=build/toolchains.xml $(ARGS)
 
 lint: $(FOR_LINT) ## Check style, types and layers
 	$(PY) -m ruff check .

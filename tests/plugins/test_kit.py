@@ -45,6 +45,7 @@ def test_the_example_plugin_is_under_150_lines(examples):
 
 
 @pytest.mark.network
+@pytest.mark.toolchain  # it compiles the CPU's kernels all over again
 def test_the_example_plugin_installs_into_a_clean_environment_and_passes(examples, tmp_path):
     clean = {k: v for k, v in os.environ.items() if not k.startswith(("HAL_", "PYTEST", "PYTHON"))}
 
