@@ -89,7 +89,7 @@ def layer_steps(place, nodes, count):
         ]
         seconds = median(lambda: hal.vjp(layer, *floats, neighbours)[1](floats[0]))  # noqa: B023
         table = floats[0].reshape((nodes, -1))
-        one_pass = median(partial(ops.embedding_pool, table, neighbours, "sum", defer_check=True))
+        one_pass = median(partial(ops.embedding_pool, table, neighbours, "sum"))
         yield {"layer": f"{layer.__name__} {count}", "seconds": seconds, "pass": one_pass}
 
 
