@@ -41,6 +41,8 @@ def scanning(mode: str, dtype: DType, indexed: bool = False) -> Scan:
     real = np.dtype(np.float64 if dtype == np.float64 else np.float32)
     if mode == "recur":
         return _recurrence(real)
+    if mode == "rest":
+        return _rest(scanning("softmax", dtype))
     reducer = REDUCERS[SCANS[mode]]
     fold, gives = reducer.indexed if indexed else reducer.fold, reducer.gives(dtype)
     if fold is None or dtype not in reducer.takes:
@@ -64,6 +66,17 @@ def scanning(mode: str, dtype: DType, indexed: bool = False) -> Scan:
     return Scan(dtype, start, step, step, combine, tuple(outputs))
 
 
+def _rest(softmax: Scan) -> Scan:
+    """1 less a row's share, of the state before the row.
+
+    Subtracting would lose a small result. Dividing would miss 1, and a gradient multiplies many.
+    """
+    peak, total = _state("s", softmax.start)
+    after: dict[object, Expr] = {"s0": softmax.step[0], "s1": softmax.step[1]}
+    own, of_peak = (evaluate(softmax.outputs[0], after | x, _rebuilt) for x in ({}, {"x": peak}))
+    return softmax._replace(outputs=(where(own < 0.5, 1 - own, of_peak * total),))
+
+
 def _recurrence(real: DType) -> Scan:
     """The state is the factors' product and the value.
 
@@ -82,8 +95,10 @@ def _state(prefix: str, like: State) -> State:
 
 
 def _of_one_row(lifted: State) -> State:
-    def rebuild(expr: Expr, *args: Expr) -> Expr:
-        return args[0] if expr.op == "fold" else Expr(expr.op, expr.dtype, args, expr.detail)
-
     known: dict[object, Expr] = {}
-    return tuple(evaluate(part, known, rebuild) for part in lifted)
+    return tuple(evaluate(part, known, _rebuilt) for part in lifted)
+
+
+def _rebuilt(expr: Expr, *args: Expr) -> Expr:
+    """Of other arguments. A fold is over one row here, and so is its term."""
+    return args[0] if expr.op == "fold" else Expr(expr.op, expr.dtype, args, expr.detail)

@@ -36,13 +36,12 @@ def sequence_scan(
     call = Call("sequence_scan", x)
     level = call.innermost(x.lod)
     call.choice(mode, SCANS, "mode")
-    how = mode, call.flag(reverse, "reverse"), call.flag(exclusive, "exclusive")
+    reverse, exclusive = call.flag(reverse, "reverse"), call.flag(exclusive, "exclusive")
     reducer = REDUCERS[SCANS[mode]]
     call.needs(x, REAL if INT64 in reducer.takes else FLOATS, f"for {mode!r}, x")
-    if return_index and reducer.indexed is None:
+    if call.flag(return_index, "return_index") and reducer.indexed is None:
         raise ValueError(f"sequence_scan: return_index is for 'max' and 'min', not {mode!r}")
-    if exclusive and mode == "softmax":
-        raise ValueError("sequence_scan: 'softmax' is a row's own share, and cannot be exclusive")
+    how = "rest" if exclusive and mode == "softmax" else mode, reverse, exclusive
     index = call.new(x.shape, x.lod, INT64) if return_index else None
     out = call.new(x.shape, x.lod, reducer.gives(x.dtype))
     call.run("scan_rows", x, level.on(call.place), *how, None, None, index, out)
@@ -80,8 +79,10 @@ def _scan_loop(a: Any) -> Any:
             continue
         found = _RUNNING[a.mode].accumulate(rows, 0)
         if a.mode == "softmax":
-            shares = np.where(found == np.inf, np.nan, np.exp(rows - found))
-            found = np.where(found == -np.inf, 0, shares)
+            held = np.insert(found[:-1], 0, -np.inf, 0) if a.exclusive else rows
+            shares = np.where(found == np.inf, np.nan, np.exp(held - found))
+            rows[:] = np.where(found == -np.inf, a.exclusive, shares)
+            continue
         if a.return_index:
             winners[:] = _winners(rows, found, np.arange(span.start, span.stop)[::way], a.reverse)
         rows[:] = found
@@ -114,7 +115,9 @@ def _scan_gradient(ops: Any, a: Any, grad: Any) -> Any:
     x, mode, grad = a.x, a.mode, grad[0] if a.return_index else grad
     if mode == "sum":
         return ops.sequence_scan(grad, mode, not a.reverse, a.exclusive)
-    if a.exclusive:
+    if a.exclusive and mode == "softmax":
+        grad = ops.multiply(grad, -1)
+    elif a.exclusive:
         grad = ops.sequence_shift(grad, 1 if a.reverse else -1)
     if mode in ("max", "min"):
         return sent_back(ops, x, ops.sequence_scan(x, mode, a.reverse, False, True)[1], grad)
@@ -124,9 +127,8 @@ def _scan_gradient(ops: Any, a: Any, grad: Any) -> Any:
     if mode == "prod":
         before = ops.sequence_scan(x, mode, a.reverse, True)
         return ops.astype(ops.multiply(before, _carried_back(ops, x, grad, a.reverse)), dtype)
-    shares = ops.sequence_scan(x, "softmax", a.reverse)
+    shares, rest = (ops.sequence_scan(x, "softmax", a.reverse, them) for them in (False, True))
     grad = grad if mode == "logsumexp" else ops.multiply(shares, grad)
-    rest = ops.add(ops.multiply(shares, -1), 1)  # what the rows before each one hold
     found = ops.multiply(shares, _carried_back(ops, rest, grad, a.reverse))
     return ops.astype(found if mode == "logsumexp" else ops.add(grad, found, -1), dtype)
 
@@ -134,9 +136,9 @@ def _scan_gradient(ops: Any, a: Any, grad: Any) -> Any:
 def _scans(t: Any, x: Batch, mode: str) -> Iterator[tuple[Any, ...]]:
     if not t.smooth:
         x = rounded(x, REDUCERS[SCANS[mode]].sample(x.values))
-    exclusive, indexed = mode != "softmax", {"return_index": mode == "max"}
-    yield x, mode, False, exclusive and t.turn % 2 == 1, indexed
-    yield x, mode, True, exclusive and t.turn % 2 == 0, indexed
+    indexed = {"return_index": mode == "max"}
+    yield x, mode, False, t.turn % 2 == 1, indexed
+    yield x, mode, True, t.turn % 2 == 0, indexed
 
 
 Operator(

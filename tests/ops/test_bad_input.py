@@ -59,7 +59,7 @@ CASES = [
     (lambda t: ops.sequence_scan(t.x, "mean"), ValueError, "'mean'.*'sum', 'prod'"),
     (lambda t: ops.sequence_scan(t.ids, "logsumexp"), TypeError, "floats, not int64"),
     (lambda t: ops.sequence_scan(t.x, return_index=True), ValueError, "'max' and 'min'"),
-    (lambda t: ops.sequence_scan(t.x, "softmax", exclusive=True), ValueError, "cannot be excl"),
+    (lambda t: ops.sequence_scan(t.x, "max", return_index="no"), TypeError, "True or False"),
     (lambda t: ops.sequence_scan(t.x, "sum", -1), TypeError, "reverse must be True or False"),
     (lambda t: ops.sequence_recur(0.5, t.ids), TypeError, "b must hold floats"),
     (lambda t: ops.sequence_recur(t.weights, t.x), ValueError, r"a has shape \(4,\)"),

@@ -37,6 +37,34 @@ def test_nan_and_infinity_stay_in_their_sequence(place, reverse):
     check(place, "sequence_recur", 1.0, x, reverse)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_the_gradient_of_a_running_logsumexp_keeps_small_weights(place, dtype):
+    x = hal.ragged([[-20, 0], [], [-np.inf, 985, 1000]], place, dtype)
+    _, backward = hal.vjp(lambda x: ops.sequence_scan(x, "logsumexp"), x)
+    (slopes,) = backward(hal.ragged([[0, 10_000], [], [0, 0, 10_000]], place, dtype))
+    wanted = 10_000 * np.exp([-20, 0, -np.inf, -15, 0])
+    np.testing.assert_allclose(slopes.numpy(), wanted, 2e-3)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_running_logsumexp_does_not_drift(place):
+    values = np.random.default_rng(0).normal(0, 10, 10**6).astype(np.float32)
+    x = hal.tensor(values, [[0, len(values)]], place)
+    _, backward = hal.vjp(lambda x: ops.sequence_pool(ops.sequence_scan(x, "logsumexp"), "last"), x)
+    (slopes,) = backward(hal.tensor([1], place=place, dtype="float32"))
+    weights = np.exp(values.astype(float))
+    np.testing.assert_allclose(slopes.numpy(), weights / weights.sum(), 2e-4, 1e-30)
+
+
+@pytest.mark.slow
+def test_the_shares_of_a_row_and_of_those_before_it_add_up_to_one(place):
+    x = floats([[-np.inf, -np.inf, 3, 3, -np.inf], [1, np.inf, 2], [np.nan, 1]], place)
+    own, rest = (ops.sequence_scan(x, "softmax", exclusive=e).numpy() for e in (False, True))
+    np.testing.assert_allclose(rest, [1, 1, 0, 0.5, 1, 0, *[np.nan] * 4], 1e-6)
+    np.testing.assert_allclose(rest, 1 - own, 1e-6)
+
+
 def test_a_product_of_factors_may_overflow_where_no_value_does(place):
     """The plain way to join two runs of rows would give infinity times 0."""
     b = np.zeros(200_000, np.float32)
