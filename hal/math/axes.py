@@ -102,7 +102,8 @@ def index(x: Tensor, key: Any) -> Tensor:
     if used > x.ndim or len(dots) > 1:
         picks_rows = hasattr(items[0], "__index__")
         error = TypeError if picks_rows else IndexError
-        raise error(f"{key!r} is no index for a tensor of {x.ndim} axes")
+        within = "; within sequences, use ops.sequence_head, sequence_tail or sequence_pool"
+        raise error(f"{key!r} is no index for a tensor of {x.ndim} axes{within * bool(x.lod)}")
     items[dots[0] : dots[0] + 1] = [slice(None)] * (x.ndim - used)
     shape, starts, sizes, rest = [], [], [], iter(enumerate(x.shape))
     for item in items:

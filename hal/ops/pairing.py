@@ -51,12 +51,17 @@ def sequence_product(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
     call = Call("sequence_product", x)
     call.other(y, "y")
     its, level = call.innermost(y.lod, "y"), call.innermost(x.lod)
+    if len(x.lod) != len(y.lod):
+        raise LoDError(
+            f"sequence_product: x has {len(x.lod)} LoD levels and y has {len(y.lod)}, and they "
+            "must have the same outer levels"
+        )
     error = partial(
         LoDError,
         f"sequence_product: x ({x.lod.count()} sequences) and y ({y.lod.count()}) must have as "
         "many sequences, and the same outer levels",
     )
-    if (len(x.lod), x.lod.count()) != (len(y.lod), y.lod.count()):
+    if x.lod.count() != y.lod.count():
         raise error()
     other = its.on(call.place)
     edges = counting.offsets(call, *counting.bounds(call, level), "product", other=other)

@@ -77,6 +77,8 @@ CASES = [
     (lambda t: t.flat[t.flags], LoDError, "cannot index a tensor of 0"),
     (lambda t: ops.sequence_combinations(t.x, 0), ValueError, "n is 0"),
     (lambda t: ops.sequence_combinations(t.x, 65), ValueError, "from 1 to 64"),
+    (lambda t: ops.sequence_product(t.x, t.x.with_lod([[0, 3], *t.x.lod])), LoDError, "y has 2,"),
+    (lambda t: t.ids[:, :2], IndexError, "within sequences, use ops.sequence_head"),
     (lambda t: ops.sequence_product(t.x, t.x[:2]), LoDError, r"3 sequences\) and y \(2\)"),
     (lambda t: ops.sequence_pad(t.x, 2), ValueError, "sequence 0 has 3 rows"),
     (lambda t: ops.sequence_pad(t.x, -1), ValueError, "length is -1"),
