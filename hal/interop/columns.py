@@ -36,15 +36,18 @@ class Options:
         self.nulls, self.fill, self.depth = nulls, fill, creation.as_depth(depth)
 
 
-def options_by_name(
-    names: Sequence[str], nulls: str, fill: Any, depth: int | None
-) -> list[Options]:
-    """`fill` is one for all, or a mapping with one for some of `names`."""
-    if not isinstance(fill, Mapping):
-        fill = dict.fromkeys(names, fill)
-    if others := [name for name in fill if name not in names]:
-        raise ValueError(f"fill names {others}, which are not among the columns {list(names)}")
-    return [Options(nulls, fill.get(name), depth) for name in names]
+def options_by_name(names: Sequence[str], nulls: str, fill: Any, depth: Any) -> list[Options]:
+    """`fill` and `depth` are each one for all, or a mapping with one for some of `names`."""
+    fills, depths = _for_each(names, fill, "fill"), _for_each(names, depth, "depth")
+    return [Options(nulls, *own) for own in zip(fills, depths, strict=True)]
+
+
+def _for_each(names: Sequence[str], option: Any, role: str) -> list[Any]:
+    if not isinstance(option, Mapping):
+        return [option] * len(names)
+    if others := [name for name in option if name not in names]:
+        raise ValueError(f"{role} names {others}, which are not among the columns {list(names)}")
+    return [option.get(name) for name in names]
 
 
 def check_name(column: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
 from hal.data.creation import with_depth
@@ -41,7 +41,7 @@ def load(
     *,
     columns: Iterable[str],
     fill: Any = None,
-    depth: int | None = None,
+    depth: int | Mapping[str, int] | None = None,
     format: str | None = None,
 ) -> dict[str, Tensor]: ...
 
@@ -54,14 +54,14 @@ def load(
     *,
     columns: Iterable[str] | None = None,
     fill: Any = None,
-    depth: int | None = None,
+    depth: Any = None,
     format: str | None = None,
 ) -> Tensor | dict[str, Tensor]:
     """The tensor in a Paddle file, or a column of a Parquet or Arrow file or folder of parts.
 
     `column` is a column's name or a path of fields, such as "hits.e". It may be left out if there
     is one list column of numbers, or only one column. `columns` gives a dict instead, in which
-    equal offsets share one LoD; `fill` may then be a dict too. `nulls`, `fill` and `depth` are as
+    equal offsets share one LoD; `fill` and `depth` may then be dicts too. They and `nulls` are as
     for `from_arrow`. `format` is "parquet", "arrow" or "paddle"; by default the suffix names it.
     A cut or damaged file raises FormatError.
     """
@@ -72,7 +72,8 @@ def load(
     if os.path.isdir(name) and format != "paddle":
         paths, format = parts.in_folder(name, format)
     else:
-        paths, format = [name], format or _format(name, ", or be a folder of parts")
+        absent = "" if os.path.lexists(name) else ", but it does not exist"
+        paths, format = [name], format or _format(name, f", or be a folder of parts{absent}")
     if format == "paddle":
         _check_no_column(name, column, columns)
         return with_depth(paddle.read(name, where), options[0].depth, f"{name!r}: ")

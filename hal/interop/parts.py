@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,7 @@ def format_by_suffix(path: str) -> str | None:
 
 def in_folder(folder: str, format: str | None) -> tuple[list[str], str]:
     """The parts in natural order, and their format."""
-    files = list(_visible_files(folder))
+    files = list(_visible_files(folder, {}))
     found = {f: kind for f in files if (kind := format_by_suffix(f) or tables.format_by_content(f))}
     if not found:
         raise FormatError(f"the folder {folder!r} has no Parquet or Arrow parts")
@@ -57,8 +58,17 @@ def _ending(path: str) -> str:
     return os.path.splitext(path)[1]
 
 
-def _visible_files(folder: str) -> Iterator[str]:
+def _visible_files(folder: str, seen: dict[str, str]) -> Iterator[str]:
+    """`seen` has the folders so far, by their real paths."""
+    if (first := seen.setdefault(os.path.realpath(folder), folder)) != folder:
+        raise ValueError(
+            f"{first!r} and {folder!r} are one folder, whose rows would come twice; "
+            "load it alone, or remove the link"
+        )
     names = sorted(os.listdir(folder), key=_natural)
+    if "dataset_dict.json" in names:
+        splits = [name for name in names if os.path.isdir(os.path.join(folder, name))]
+        raise ValueError(f"{folder!r} holds the splits {splits}; load the folder of one")
     for pattern, kind in _LOGS.items():
         if glob.glob(pattern, root_dir=folder):
             raise ValueError(
@@ -66,15 +76,28 @@ def _visible_files(folder: str) -> Iterator[str]:
                 "read it with its own library, and pass the result to hal.from_arrow"
             )
     if "dataset_info.json" in names:  # Hugging Face keeps what `map` made beside the parts
+        if (listed := _listed_parts(folder)) is not None:
+            yield from listed
+            return
         names = [name for name in names if not name.startswith("cache-")]
     for name in names:
         path = os.path.join(folder, name)
         if name.startswith(".") or (name.startswith("_") and "=" not in name):
             continue  # but _key=value is a partition
         if os.path.isdir(path):
-            yield from _visible_files(path)
+            yield from _visible_files(path, seen)
         elif os.path.isfile(path) or os.path.islink(path):  # a broken link is a missing part
             yield path
+
+
+def _listed_parts(folder: str) -> list[str] | None:
+    """Those of Hugging Face's last `save_to_disk`, which leaves the parts of earlier ones."""
+    try:
+        with open(os.path.join(folder, "state.json"), "rb") as file:
+            names = [part["filename"] for part in json.load(file)["_data_files"]]
+        return [os.path.join(folder, os.path.basename(name)) for name in names]
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
+        return None
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:

@@ -241,6 +241,7 @@ def test_columns_with_equal_offsets_share_one_lod(file, place):
         ({"columns": ["x"], "column": "x"}, ValueError, "not both"),
         ({"columns": ["x", "y"]}, ValueError, "no columns named 'y'"),
         ({"columns": ["x"], "fill": {"y": 0}}, ValueError, r"fill names \['y'\]"),
+        ({"columns": ["x"], "depth": {"y": 0}}, ValueError, r"depth names \['y'\]"),
         ({"fill": "0"}, TypeError, "fill must be one number"),
         ({"depth": -1}, ValueError, "depth is -1"),
         ({"depth": 1.0}, TypeError, "depth must be"),
@@ -315,6 +316,12 @@ def test_lists_below_the_depth_are_axes(file):
     for table in ({"x": PAIRS}, pa.table([PAIRS], schema=schema)):
         tensor = load(file(table, rows=1), depth=1)
         assert (tensor.lod, tensor.shape, tensor.tolist()) == ([[0, 2, 2, 3]], (3, 2), PAIRS)
+
+
+def test_each_column_may_have_its_own_depth(file):
+    table = {"id": [1, 2, 3], "points": PAIRS, "lists": PAIRS}
+    found = load(file(table), columns=table, depth={"points": 1})
+    assert [(len(t.lod), t.shape) for t in found.values()] == [(0, (3,)), (1, (3, 2)), (2, (6,))]
 
 
 @pytest.fixture(params=["ragged", "arrow", "paddle"])
@@ -414,6 +421,19 @@ def test_a_folder_with_no_parts_says_so(tmp_path):
         load(tmp_path)
 
 
+def test_a_misspelt_folder_is_said_to_be_missing(tmp_path):
+    with pytest.raises(ValueError, match="does not exist"):
+        load(tmp_path / "trian")
+
+
+@pytest.mark.parametrize("target", ["2024", "."])
+def test_a_link_does_not_make_rows_come_twice(target, tmp_path):
+    write(tmp_path / "2024/0.parquet", {"x": T})
+    (tmp_path / "latest").symlink_to(target)
+    with pytest.raises(ValueError, match="latest' are one folder"):
+        load(tmp_path)
+
+
 def test_parts_may_be_empty_or_untyped_or_spell_a_type_otherwise(suffix, tmp_path):
     kind = pa.large_list(pa.field("other", pa.struct({"e": pa.float64()})))
     for i, hits in enumerate([[None], [[]], pa.array([], kind), HITS, pa.array([[None]], kind)]):
@@ -497,3 +517,29 @@ def test_hugging_faces_caches_are_no_parts(tmp_path):
     assert load(tmp_path).tolist() == T + T
     (tmp_path / "dataset_info.json").touch()
     assert load(tmp_path).tolist() == T
+
+
+def test_only_the_parts_of_hugging_faces_last_save_count(tmp_path):
+    def state(*names):
+        files = [{"filename": name} for name in names]
+        (tmp_path / "state.json").write_text(json.dumps({"_data_files": files}))
+
+    (tmp_path / "dataset_info.json").touch()
+    write(tmp_path / "data-00000-of-00002.arrow", {"x": [[0]]})
+    state(write(tmp_path / "data-00000-of-00001.arrow", {"x": T}).name)
+    assert load(tmp_path).tolist() == T
+    state("data-00000-of-00002.arrow", "data-00001-of-00002.arrow")
+    with pytest.raises(FileNotFoundError, match="00001-of-00002"):
+        load(tmp_path)
+    state()
+    with pytest.raises(hal.FormatError, match="has no Parquet or Arrow parts"):
+        load(tmp_path)
+
+
+def test_hugging_faces_splits_are_not_joined(tmp_path):
+    for split in ("train", "test"):
+        write(tmp_path / split / "data-00000-of-00001.arrow", {"x": T})
+    (tmp_path / "dataset_dict.json").touch()
+    with pytest.raises(ValueError, match=r"splits \['test', 'train'\]"):
+        load(tmp_path)
+    assert load(tmp_path / "train").tolist() == T
