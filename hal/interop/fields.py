@@ -125,6 +125,13 @@ def _list_makers() -> dict[type, Any]:
     }
 
 
+def list_of(items: Any, like: Any) -> Any:
+    """The type of lists that are stored as those of `like`, with other items."""
+    if isinstance(like, pyarrow().FixedSizeListType):
+        return pyarrow().list_(items, like.list_size)
+    return _list_makers()[type(like)](items)
+
+
 def find(leaves: Sequence[Leaf], name: str, source: str) -> Leaf | None:
     """The column of that name, or else the field at that path. `source` is for errors."""
     if found := [leaf for leaf in leaves if leaf.names[0] == name]:
@@ -218,9 +225,6 @@ def project(array: Any, path: Sequence[str]) -> Any:
 
         return project(pc.struct_field(array, [array.type.get_field_index(path[0])]), path[1:])
     values = project(array.values, path)
-    if isinstance(array, pa.FixedSizeListArray):
-        kind = pa.list_(values.type, array.type.list_size)
-    else:
-        kind = _list_makers()[type(array.type)](values.type)
+    kind = list_of(values.type, array.type)
     own = array.buffers()[: kind.num_buffers]
     return pa.Array.from_buffers(kind, len(array), own, offset=array.offset, children=[values])

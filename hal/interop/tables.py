@@ -8,19 +8,21 @@ import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, BinaryIO
 
 from hal.data.tensor import Tensor
 from hal.errors import FormatError
+from hal.interop import messages
 from hal.interop.arrow import to_arrow
 from hal.interop.fields import Leaf, leaves_of, project, pyarrow
+from hal.interop.messages import FILE_MAGIC
 
 Batches = Generator[list[Any], None, None]
 """For each batch of a file's rows, a validated array for each leaf that was asked for."""
 
 DEFAULT_COLUMN = "values"
-_FILE_MAGIC = b"ARROW1"
-_MAGIC = {b"PAR1": "parquet", _FILE_MAGIC: "arrow", b"\xff\xff\xff\xff": "arrow"}
+_MAGIC = {b"PAR1": "parquet", FILE_MAGIC: "arrow", b"\xff\xff\xff\xff": "arrow"}
 _CODECS = {b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}  # by how a frame begins
 _PIECE = 1 << 20
 # Parquet's reader takes up to 30 bytes for a value of any size, so it gets few at a time.
@@ -30,7 +32,7 @@ _MAX_NESTING = {"Parquet": 49, "Arrow": 63}  # pyarrow writes deeper Parquet, bu
 
 def format_by_content(path: str) -> str | None:
     with open(path, "rb") as file:
-        start = file.read(len(_FILE_MAGIC))
+        start = file.read(len(FILE_MAGIC))
     return next((format for magic, format in _MAGIC.items() if start.startswith(magic)), None)
 
 
@@ -81,11 +83,13 @@ def _parquet_batches(source: Any, leaves: Sequence[Leaf], wanted: Sequence[Leaf]
         read = partial(file.iter_batches, row_groups=[number], columns=paths, use_threads=False)
         left = group.num_rows
         # A damaged column's metadata makes a read raise, but `group.column` end the process.
-        if next(read(1), None) is not None:
+        batches = list(islice(read(1), 1))
+        if batches and left != 1:  # or it has all, and a giant row is not decoded twice
             values = max(group.column(i).num_values for i in numbers)
-            for batch in read(max(left * _BATCH_VALUES // max(values, left, 1), 1)):
-                left -= len(batch)
-                yield _taken(batch, wanted)
+            batches = read(max(left * _BATCH_VALUES // max(values, left, 1), 1))
+        for batch in batches:
+            left -= len(batch)
+            yield _taken(batch, wanted)
         if left:
             raise pa.ArrowInvalid(f"row group {number} does not have the rows that it states")
 
@@ -95,30 +99,34 @@ def _mapped(path: str) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _arrow_schema(source: Any) -> Any:
+def _arrow_schema(source: Any, native: bool = True) -> Any:
     ipc = pyarrow().ipc
-    is_file = source.read_at(len(_FILE_MAGIC), 0) == _FILE_MAGIC
+    is_file = source.read_at(len(FILE_MAGIC), 0) == FILE_MAGIC
     source.seek(0)
-    return (ipc.open_file if is_file else ipc.open_stream)(source).schema
+    options = ipc.IpcReadOptions(ensure_native_endian=native)
+    return (ipc.open_file if is_file else ipc.open_stream)(source, options=options).schema
 
 
 def _arrow_batches(
     source: Any, data: mmap.mmap, leaves: Sequence[Leaf], wanted: Sequence[Leaf]
 ) -> Batches:
-    """Arrow's reader selects whole columns. In a mapping, their other fields are not touched."""
+    """In a mapping, other fields are not touched."""
     pa = pyarrow()
-    mapped = pa.py_buffer(data)
-    _check_unchanged(_arrow_schema(pa.BufferReader(mapped)), leaves)
+    stream = pa.BufferReader(mapped := pa.py_buffer(data))
+    _check_unchanged(schema := _arrow_schema(pa.BufferReader(mapped)), leaves)
+    selection = messages.Selection(schema, {leaf.path for leaf in wanted})
     some = pa.ipc.IpcReadOptions(included_fields=sorted({leaf.column for leaf in wanted}))
-    if data[: len(_FILE_MAGIC)] != _FILE_MAGIC:
-        batches = pa.ipc.open_stream(mapped, options=some)
-    else:
-        # This reader copies the columns that it is told to select, and else unpacks them all.
-        if _is_compressed(data):
-            file = pa.ipc.open_file(source, options=some)
-        else:
-            file = pa.ipc.open_file(mapped)
+    # Only Arrow's own readers swap bytes. Schemas of two byte orders differ.
+    if selection.possible and schema == _arrow_schema(pa.BufferReader(mapped), native=False):
+        batches = map(selection.read, messages.batches(mapped, stream))
+    elif messages.is_file(mapped):
+        first = islice(messages.batches(mapped, stream), 1)
+        old = any(message.metadata_version < pa.ipc.MetadataVersion.V5 for message in first)
+        # Told to select in an old file, this reader misplaces the buffers behind a union.
+        file = pa.ipc.open_file(mapped) if old else pa.ipc.open_file(source, options=some)
         batches = map(file.get_batch, range(file.num_record_batches))
+    else:
+        batches = pa.ipc.open_stream(stream, options=some)
     for arrays in map(partial(_taken, wanted=wanted), batches):
         count, nbytes = len(arrays[0]), max(array.get_total_buffer_size() for array in arrays)
         step = max(count * 4 * _PIECE // max(nbytes, 1), 1)
@@ -127,29 +135,8 @@ def _arrow_batches(
         for start in range(0, count, step):
             data.madvise(mmap.MADV_DONTNEED)  # or all that was read would count as ours
             yield [array.slice(start, step) for array in arrays]
-
-
-def _is_compressed(data: mmap.mmap) -> bool:
-    """Of the first batch in a file with a footer; pyarrow does not tell. Only costs depend on it.
-
-    The footer and the messages are flatbuffers, as in File.fbs and Message.fbs of Arrow's format.
-    """
-
-    def number(at: int, nbytes: int = 4) -> int:
-        return int.from_bytes(data[at : at + nbytes], "little", signed=True)
-
-    def field(pointer: int, index: int) -> int:
-        """Where a field lies of the table that `pointer` leads to, or 0 if it is left out."""
-        table = pointer + number(pointer)
-        slots, slot = table - number(table), 4 + 2 * index
-        offset = number(slots + slot, 2) if slot < number(slots, 2) else 0
-        return offset and table + offset
-
-    end = len(data) - len(_FILE_MAGIC) - 4
-    batches = field(end - number(end), 3)  # Footer.recordBatches
-    message = number(batches + number(batches) + 4, 8)
-    message += 8 if number(message) == -1 else 4
-    return bool(field(field(message, 2), 3))  # Message.header, RecordBatch.compression
+    if not messages.is_file(mapped) and re.compile(b"[^\0]").search(data, stream.tell()):
+        raise pa.ArrowInvalid(f"its stream ends at byte {stream.tell()}, but more data follows")
 
 
 def _taken(batch: Any, wanted: Sequence[Leaf]) -> list[Any]:
@@ -211,7 +198,10 @@ def _opened(path: str, format: str) -> Iterator[Any]:
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise
-            raise FormatError(f"cannot read {path!r} as {format.title()}: {error}") from None
+            other, why = format_by_content(path), str(error)
+            if other not in (None, format):
+                why = f"it begins as another format does; pass format={other!r}"
+            raise FormatError(f"cannot read {path!r} as {format.title()}: {why}") from None
 
 
 def _arrow_needs(path: str, nbytes: int) -> bool:

@@ -139,12 +139,10 @@ def test_other_columns_and_fields_are_not_read(file, suffix):
 
 
 @pytest.mark.parametrize("compression", [None, "lz4", "zstd"])
-def test_an_arrow_files_other_columns_take_no_memory(compression, tmp_path, monkeypatch):
+def test_an_arrow_files_other_columns_and_fields_take_no_memory(compression, tmp_path, monkeypatch):
     wide = np.random.default_rng(0).random(100_000)
     small = pa.array(np.zeros(len(wide), "int8"))
-    table = {"wide": wide, "s": pa.StructArray.from_arrays([small], ["small"])}
-    if compression is None:  # nor do other fields
-        table["s"] = pa.StructArray.from_arrays([small, wide], ["small", "wide"])
+    table = {"wide": wide, "s": pa.StructArray.from_arrays([small, wide], ["small", "wide"])}
     path = write(tmp_path / "t.arrow", table, compression=compression)
     taken, held, before = hal.interop.tables._taken, [], pa.total_allocated_bytes()
 
@@ -161,7 +159,8 @@ def test_a_column_of_many_batches_arrives_whole(file, monkeypatch):
     monkeypatch.setattr("hal.interop.tables._BATCH_VALUES", 100)
     monkeypatch.setattr("hal.interop.tables._PIECE", 256)
     items = [[*range(i, i + i % 7 * 50)] for i in range(40)]
-    assert load(file({"x": items}, rows=25)).tolist() == items
+    for rows in (1, 25):
+        assert load(file({"x": items}, rows=rows)).tolist() == items
     with pytest.raises(ValueError, match=r"value at \[40\]\[1\]"):
         load(file({"x": [*items, [1, None]]}, rows=25))
 
@@ -247,7 +246,7 @@ def test_columns_with_equal_offsets_share_one_lod(file, place):
         ({"depth": 1.0}, TypeError, "depth must be"),
         ({"depth": 2}, ValueError, "column 'x' .*at most depth=1"),
         ({"format": "csv"}, ValueError, "'parquet', 'arrow' or 'paddle'"),
-        ({"format": "arrow"}, hal.FormatError, "as Arrow"),
+        ({"format": "arrow"}, hal.FormatError, "as Arrow.*pass format='parquet'"),
         ({"format": "paddle", "columns": ["x"]}, ValueError, "leave out columns="),
     ],
 )
