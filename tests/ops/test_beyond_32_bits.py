@@ -144,3 +144,75 @@ def test_elementwise(place, width):
     assert_constant(ops.add(x, x, 2), 3 * MARKS)
     by_row = ops.sequence_expand_as(hal.tensor(MARKS, place=place, dtype="uint8"), x.lod)
     assert_constant(ops.multiply(x, by_row), MARKS**2)
+
+
+def cut_at(x, *rows):
+    return x.with_lod([np.sort([*x.lod[0], *rows])])
+
+
+def test_scan(place, width):
+    x, row = marked(place, width, "uint8"), 2**31 // width + 7
+    set_row(x, row, 9)
+    assert_constant(cut_at(ops.sequence_scan(x, "max"), row), [1, 2, 3, 9, 4, 5])
+    assert_constant(cut_at(ops.sequence_scan(x, "max", True), row + 1), [1, 2, 9, 3, 4, 5])
+
+
+def test_running_sum(place, width):
+    lod, row = hal.LoD.from_lengths([lengths_at(width)]), 2**31 // width + 7
+    x = hal.zeros((lod.rows, width), "bfloat16", place).with_lod(lod)
+    for start, mark in [*zip(lod[0][:-1][FILLED], MARKS[FILLED], strict=True), (row, 6)]:
+        set_row(x, start, mark)
+    assert_constant(cut_at(ops.sequence_scan(x), row), [1, 2, 3, 9, 4, 5])
+
+
+def test_recur(place, width):
+    x = marked(place, width, "bfloat16")
+    steady = ops.multiply(ops.sequence_pool(x, "first"), 2)
+    assert_constant(ops.sequence_recur(0.5, x, True, steady), 2 * MARKS)
+
+
+@pytest.mark.parametrize("longest", [1000, 2**31], ids=["short", "giant"])
+def test_sort(place, width, longest):
+    x, row = marked(place, width, "uint8"), 2**31 // width + 7
+    set_row(x, row, 0)
+    cuts = np.arange(0, x.shape[0], longest)
+    pieces = cut_at(x, *cuts[cuts != row - 7])
+    start = pieces.lod[0][pieces.lod[0] <= row][-1]
+    ordered = ops.sequence_sort(pieces).with_lod(x.lod)
+    assert not ordered.with_lod(None)[start].numpy().any()
+    set_row(ordered, start, 3)
+    assert_constant(ordered, MARKS)
+
+
+def test_argsort(place, width):
+    x, row = marked(place, width, "uint8"), 2**31 // width + 7
+    set_row(x, row, 9)
+    index, edges = ops.sequence_argsort(x, descending=True), x.lod[0]
+    firsts = [0, edges[1], row, -1, edges[4]]
+    assert (firsts == ops.sequence_pool(index, "first", -1).numpy().T).all()
+    assert (np.where(FILLED, edges[1:] - 1, 0) == ops.sequence_pool(index, "last").numpy().T).all()
+    around = index.with_lod(None)[row - 1 : row + 2].numpy().T
+    assert (around == [row - 2, row - 1, row + 1]).all()
+
+
+def test_topk(place, width):
+    x, row = marked(place, width, "uint8"), 2**31 // width + 7
+    set_row(x, row, 9)
+    top, index = (np.moveaxis(t.numpy(), 2, 0) for t in ops.sequence_topk(x, 2))
+    assert (top == [[1, 1], [2, 2 * (width == 1)], [9, 3], [0, 0], [5, 5]]).all()
+    _, b, c, _, e, _ = x.lod[0]
+    assert (
+        index == [[0, 1], [b, b + 1 if width == 1 else -1], [row, c], [-1, -1], [e, e + 1]]
+    ).all()
+
+
+def test_filter(place, width):
+    x, row = marked(place, width, "uint8"), 2**31 // width + 7
+    mask = hal.full((x.shape[0],), True, "bool", place)
+    for dropped in (5, row):
+        set_row(x, dropped, 9)
+        set_row(mask, dropped, False)
+    kept = ops.sequence_filter(x, mask)
+    assert kept.size > 2**31
+    assert (kept.lod.lengths() == lengths_at(width) - [1, 0, 1, 0, 0]).all()
+    assert_constant(kept, MARKS)
