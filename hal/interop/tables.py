@@ -164,7 +164,8 @@ def write_parquet(tensor: Tensor, file: BinaryIO, column: str, gzip: bool) -> No
 
 def write_arrow(tensor: Tensor, file: BinaryIO, column: str, stream: bool) -> None:
     table, ipc = _table(tensor, column, "Arrow"), pyarrow().ipc
-    with (ipc.new_stream if stream else ipc.new_file)(file, table.schema) as writer:
+    start = ipc.new_stream if stream else ipc.new_file
+    with start(file, table.schema, options=ipc.IpcWriteOptions(allow_64bit=True)) as writer:
         writer.write_table(table)
 
 

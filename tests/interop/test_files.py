@@ -380,6 +380,11 @@ def test_the_suffix_or_format_names_what_others_read(name, format, peer, tmp_pat
     assert load(tmp_path / name, format=format).tolist() == T
 
 
+def test_an_arrow_file_holds_more_than_32_bits_of_rows(tmp_path):
+    hal.save(hal.zeros((2**31 + 1, 0), "uint8", "cpu"), tmp_path / "t.arrow")
+    assert pa.ipc.open_file(tmp_path / "t.arrow").get_batch(0).num_rows == 2**31 + 1
+
+
 def test_a_paddle_file_may_have_any_name(tmp_path):
     tensor, path = hal.ragged(T, "cpu"), tmp_path / "fc_0.w_0"
     for call in (lambda: hal.save(tensor, path), lambda: load(path)):
