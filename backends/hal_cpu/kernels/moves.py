@@ -7,6 +7,7 @@ next span, and the stores stop at the end of the tile, so no span needs a tail.
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from hal_cpu.simd import (
     Buffer,
     Fixed,
     Value,
+    Variable,
     constant,
     kernel,
     loop,
@@ -35,6 +37,7 @@ from hal_cpu.simd import (
 _PIECE_BYTES = 1 << 20
 _VECTOR_BYTES = 64
 _NARROW_WORDS = 7
+_BLENDED = 4  # vectors; their rows are counted in lanes as narrow as int8
 _PREFETCH_BYTES = 4096
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
@@ -52,12 +55,36 @@ class Rows(NamedTuple):
     def copy(
         self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value, ahead: Any = None
     ) -> None:
-        lanes, narrow = self.lanes, isinstance(self.width, Fixed)
         target, start = row * self.width, source * self.width
-        for i in loop(0, count * self.width, lanes, once=narrow):
+        for i in self._vectors(target, count * self.width):
             if ahead is not None:
-                x.prefetch(start + i + ahead)
-            out.store(target + i, x.load(start + i, lanes))
+                x.prefetch(start + i + ahead, self.lanes)
+            out.store(target + i, x.load(start + i, self.lanes))
+
+    def _vectors(self, target: Value, size: Value) -> Iterator[Value]:
+        """Loop over a span. Vectors after the first are aligned: a store across lines is slow."""
+        if isinstance(self.width, Fixed):  # most spans end here, with no branch
+            yield constant(0)
+            with when(size > self.lanes):
+                yield from loop(constant(self.lanes) - target % self.lanes, size, self.lanes, True)
+        else:
+            skew = where(size > 2 * self.lanes, target % self.lanes, 0)
+            yield from (maximum(i, 0) for i in loop(skew * -1, size, self.lanes))
+
+    def fill(self, out: Buffer, row: Value, pad: Buffer, count: Value) -> None:
+        """Repeat the row that `_pad_row` gave."""
+        if isinstance(self.width, Fixed):
+            return self.repeat(out, row, pad, constant(0), count)
+        target, period, passed = row * self.width, pad.size - self.lanes, Variable(0)
+        for i in self._vectors(target, count * self.width):
+            passed.value += where(i - passed.value >= period, period, 0)
+            out.store(target + i, pad.get(i - passed.value, self.lanes))
+
+    def repeated(self, x: Buffer, row: Value) -> Value:
+        """A vector full of one narrow row."""
+        # Shuffles from a whole register are cheap; from an odd-sized vector they are not.
+        whole = x.load(row * self.width, 1 << (self.width - 1).bit_length())
+        return whole.pick(lane % self.width for lane in range(self.lanes))
 
     def copy_one(self, out: Buffer, row: Value, x: Buffer, source: Value) -> None:
         if isinstance(self.width, Fixed):
@@ -70,11 +97,9 @@ class Rows(NamedTuple):
 
     def repeat(self, out: Buffer, row: Value, x: Buffer, source: Value, count: Value) -> None:
         if isinstance(self.width, Fixed):
-            # Shuffles from a whole register are cheap; from an odd-sized vector they are not.
-            whole = x.load(source * self.width, 1 << (self.width - 1).bit_length())
-            vector = whole.pick(lane % self.width for lane in range(self.lanes))
-            for i in loop(row * self.width, (row + count) * self.width, vector.lanes, once=True):
-                out.store(i, vector)
+            vector = self.repeated(x, source)
+            for i in self._vectors(row * self.width, count * self.width):
+                out.store(row * self.width + i, vector)
         else:
             for target in loop(row, row + count):
                 self.copy_one(out, target, x, source)
@@ -130,11 +155,12 @@ def _layout(x: Tensor, out: Tensor, longest: int = 1 << 62) -> tuple[Rows, np.dt
 
 
 def _pad_row(pad: Any, x: Tensor, word: np.dtype[Any]) -> Any:
-    """The row, and room behind it to load a whole vector."""
-    width = tiles.width_of(x)
-    row = np.zeros(width + _VECTOR_BYTES, x.dtype)
-    row[:width] = host_view(pad).reshape(-1) if isinstance(pad, Tensor) else pad
-    return row.view(word)
+    """The row as often as fills a vector, and then one more vector of its repetitions."""
+    width, lanes = tiles.width_of(x), _VECTOR_BYTES // x.dtype.itemsize
+    count = tiles.count_tiles(lanes, width)
+    rows = np.empty((2 * count, width), x.dtype)
+    rows[:] = host_view(pad).reshape(-1) if isinstance(pad, Tensor) else pad
+    return rows.reshape(-1)[: count * width + lanes].view(word)
 
 
 def memcpy(context: Context, dst: Tensor, src: Tensor) -> None:
@@ -219,7 +245,42 @@ def pad_rows(
     count, length = out.shape[:2]
     rows, word, tile_rows = _layout(x, out, length)
     args = (x, word), offsets, _pad_row(pad, x, word), bool(left), length, (out, word)
-    _pad_rows(tiles.count_tiles(count * length, tile_rows), tile_rows, rows, *args)
+    if isinstance(rows.width, Fixed) and length * rows.width <= _BLENDED * rows.lanes:
+        share = max(tile_rows // length, 1)
+        _blend_rows(tiles.count_tiles(count, share), share, rows, *args)
+    else:
+        _pad_rows(tiles.count_tiles(count * length, tile_rows), tile_rows, rows, *args)
+
+
+@kernel
+def _blend_rows(
+    number: Value,
+    share: Value,
+    rows: Rows,
+    x: Buffer,
+    offsets: Buffer,
+    pad: Buffer,
+    left: bool,
+    length: Value,
+    out: Buffer,
+) -> None:
+    """Pad narrow rows to a few vectors. Each lane chooses, so no branch depends on a sequence."""
+    first, last = number * share, minimum((number + 1) * share, offsets.size - 1)
+    width, padding = rows.width, rows.repeated(pad, constant(0))
+    own = constant([lane // width for lane in range(rows.lanes)], f"i{x.dtype.itemsize}")
+    with rows.writing(out, first * length, last * length) as out:
+        for s in loop(first, last):
+            count = minimum(offsets[s + 1] - offsets[s], length)
+            source = offsets[s + 1] - length if left else offsets[s]
+            later = minimum(s + 16, offsets.size - 2)
+            x.prefetch(
+                (offsets[later + 1] - length if left else offsets[later]) * width, rows.lanes
+            )
+            for row in loop(0, length, rows.lanes // width, once=True):
+                values = x.load((source + row) * width, rows.lanes)
+                before = own < ((length - count if left else count) - row).to(own.dtype)
+                choices = (padding, values) if left else (values, padding)
+                out.store((s * length + row) * width, where(before, *choices))
 
 
 @kernel
@@ -247,11 +308,11 @@ def _pad_rows(
             edge = minimum(maximum(start if left else start + count, first), last)
             ahead = where(count <= length, tiles.NEAR_BYTES // x.stored.itemsize, 0)
             if left:
-                rows.repeat(out, first, pad, constant(0), edge - first)
+                rows.fill(out, first, pad, edge - first)
                 rows.copy(out, edge, x, offsets[s] + edge - start, last - edge, ahead)
             else:
                 rows.copy(out, first, x, offsets[s] + first - start, edge - first, ahead)
-                rows.repeat(out, edge, pad, constant(0), last - edge)
+                rows.fill(out, edge, pad, last - edge)
 
 
 def window_rows(
@@ -287,10 +348,10 @@ def _window_rows(
                 with when(~inside, likely=False):
                     first, last = (minimum(maximum(end - source, 0), window) for end in ends)
                     with when(first > 0):
-                        rows.repeat(out, base, pad, constant(0), first)
+                        rows.fill(out, base, pad, first)
                     rows.copy(out, base + first, x, source + first, last - first)
                     with when(last < window):
-                        rows.repeat(out, base + last, pad, constant(0), window - last)
+                        rows.fill(out, base + last, pad, window - last)
 
 
 def gather(context: Context, table: Tensor, ids: Tensor, out: Tensor) -> None:
