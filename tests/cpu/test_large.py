@@ -7,7 +7,7 @@ import pytest
 import hal
 from hal.testing.batch import Batch, offsets
 from hal.testing.comparison import check
-from hal_cpu.kernels import tiles
+from hal_cpu.kernels import tiles, walk
 from hal_cpu.simd import kernel, loop, writing
 
 QUICK = [("bfloat16", 1), ("float32", 70)]
@@ -29,7 +29,8 @@ def sample(dtype, width, seed=0):
     """Lengths around those that are read in quarters, that fit the cache, and that are cut."""
     dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
     tile = max(tiles.TILE_BYTES // (width * dtype.itemsize), 640)
-    edges = (tile // 8, 512 * (16 if width <= 3 else 1), (1 << 16) // width, tile)
+    quartered = 4 * walk.LEAST_QUARTER_BYTES // (width * dtype.itemsize)
+    edges = (quartered, 512 * (16 if width <= 3 else 1), (1 << 16) // width, tile)
     lengths = [n for edge in edges for n in (edge - 1, 0, edge, 3, edge + 1)]
     rng = np.random.default_rng(seed)
     lod = offsets([*lengths, 2 * tile + 5, *np.arange(900 if width < 16 else 40) * 7 % 19])

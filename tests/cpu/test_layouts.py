@@ -51,6 +51,36 @@ def test_pooling_matches_reference(dtype, width):
         check("cpu", "sequence_pool", x, "min")
         check("cpu", "sequence_pool", x, "max", return_index=True)
         check("cpu", "sequence_pool", x, "logsumexp")
+        check("cpu", "sequence_pool", x, "prod")
+        check("cpu", "sequence_pool", x, "var")
+
+
+NARROW = [
+    ("bfloat16", 1),
+    ("float32", 3),
+    *(
+        pytest.param(dtype, width, marks=pytest.mark.large)
+        for dtype, width in [("float32", 1), ("float64", 1), ("float16", 2), ("float64", 3)]
+        + [("float32", width) for width in range(4, 9)]
+    ),
+]
+
+
+@pytest.mark.parametrize(("dtype", "width"), NARROW)
+def test_runs_of_short_sequences_match_reference(dtype, width, monkeypatch):
+    monkeypatch.setattr(reduction, "LEAST_TILE_ROWS", 640)
+    most = tiles.rows_per_vector(width)
+    lengths = np.random.default_rng(0).integers(0, most + 1, 700)
+    lengths[[70, 300, 301]] = most + 1, 3000, 40
+    lod = [offsets(lengths)]
+    x, grad = sample(dtype, width, lod[0][-1], lod), sample(dtype, width, len(lengths), [], seed=1)
+    x.values.flat[[5, 200, 500]] = np.nan, np.inf, -np.inf
+    for mode in ("sum", "logsumexp", "prod", "var", "all"):
+        check("cpu", "sequence_pool", x, mode, unaligned=True)
+    check("cpu", "sequence_pool", x, "max", return_index=True)
+    check("cpu", "sequence_softmax", x, unaligned=True)
+    for mode in ("last", "max", "std"):
+        check("cpu", "sequence_pool_grad", x, grad, mode)
 
 
 @variants
@@ -76,6 +106,16 @@ def test_moves_match_reference(dtype, width):
     check("cpu", "sequence_pad", x, 21, -1, "left", True)
     check("cpu", "sequence_pad", x, 45, -1, "right", True)
     check("cpu", "sequence_concat", [x, sample(dtype, width, seed=1)])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("int8", 1), ("int8", 11), ("float32", 3), ("float32", 50), *THOROUGH]
+)
+def test_padding_repeats_a_row_at_any_length(dtype, width, side):
+    x, row = sample(dtype, width), sample(dtype, width, 1, [], seed=1).values[0]
+    for length in (1, 3, 16, 17, 64, 65, 131):
+        check("cpu", "sequence_pad", x, length, row, side, True, unaligned=True)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 2), ("float32", 64), *THOROUGH])

@@ -80,7 +80,7 @@ class Folding(Reduction):
     def __init__(self, program: ir.Program, x: Buffer, out: Buffer) -> None:
         self.program, self.x, self.out = program, x, out
         self.state_dtypes, self.folds_once = program.state_dtypes, program.simple
-        self.upcoming: Buffer | None = x  # what the last look prefetches
+        self.upcoming: Buffer | None = x  # what is prefetched, a block ahead
 
     def read(self, cursor: Cursor) -> Value:
         return cursor.read(self.x)
@@ -98,24 +98,27 @@ class Folding(Reduction):
         return self.value(expr, known | inputs, self.x.stored).repeat(cursor.layout.lanes)
 
     def reduce(self, block: Block) -> State:
-        folds = [fold for look in self.program.looks for fold in look]
         known: Known = {"top": block.top, "size": (block.bottom - block.top).to(np.int32)}
         if any("some" in part.inputs for part in self.program.lift):
             known["some"] = block.first(self.read)
-        for fold in folds:
-            known[fold] = self._fold(fold, block, known, last=fold is folds[-1])
+        for folds in self.program.looks:
+            known |= zip(folds, self._look(folds, block, known), strict=True)
         return tuple(self.value(e, known).repeat(block.layout.columns) for e in self.program.lift)
 
-    def _fold(self, fold: ir.Expr, block: Block, known: Known, last: bool) -> Value:
-        expr, start = fold.args
-        fixed = [(part, self.value(part, known)) for part in ir.invariants([expr])]
+    def _look(self, folds: list[ir.Expr], block: Block, known: Known) -> State:
+        exprs, last = [fold.args[0] for fold in folds], folds is self.program.looks[-1]
+        fixed = [(part, self.value(part, known)) for part in ir.invariants(exprs)]
 
-        def term(cursor: Cursor) -> Value:
-            value = self.per_row(expr, fixed, cursor, position=cursor.rows_from(block.top))
-            return cursor.keep(value) if last else value
+        def terms(cursor: Cursor) -> State:
+            position = cursor.rows_from(block.top)
+            values = [self.per_row(expr, fixed, cursor, position=position) for expr in exprs]
+            if last:
+                cursor.keep(values[-1])
+            return tuple(values)
 
-        ahead = self.upcoming if last and not self.program.simple else None
-        return block.fold(term, OPERATIONS[fold.detail], self.value(start, known), ahead)
+        units = tuple(self.value(fold.args[1], known) for fold in folds)
+        ahead = None if self.program.simple else self.upcoming
+        return block.fold(terms, [OPERATIONS[fold.detail] for fold in folds], units, ahead)
 
     def merge(self, earlier: State, later: State) -> State:
         known = parts("a", earlier) | parts("b", later)

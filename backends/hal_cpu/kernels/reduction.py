@@ -8,13 +8,14 @@ writes the output. Sums thus add in blocks, of blocks, of pieces.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hal.plugin import Context, Tensor, ir, scratch
 from hal_cpu.kernels import tiles
-from hal_cpu.kernels.strips import Cursor, FourSequences, Layout
+from hal_cpu.kernels.strips import BLOCK, Cursor, Layout
 from hal_cpu.kernels.tiles import Batch, Tile
 from hal_cpu.kernels.walk import PIECES_PER_TILE, Reduction, Tactics, Walk
 from hal_cpu.simd import (
@@ -27,7 +28,6 @@ from hal_cpu.simd import (
     constant,
     kernel,
     loop,
-    loop_while,
     maximum,
     minimum,
     when,
@@ -59,10 +59,11 @@ def run(
         like if isinstance(like, Row) else (tiles.width_of(like), like.dtype.itemsize, False)
     )
     size, nbytes = rows * width, rows * width * itemsize
-    # A plain sum needs few registers beside its total.
-    adds = program.simple and program.lift[0].detail == "add" and not reduction.writes_rows
+    # One fold needs few registers beside its total, and a sum none.
+    light = program.simple and not reduction.writes_rows
+    light = light and (packed or program.lift[0].detail == "add")
     layout = Layout.of(
-        width, tiles.SPECIAL_SIZE if fixed else size, itemsize, 64 if adds else 32, packed
+        width, tiles.SPECIAL_SIZE if fixed else size, itemsize, 64 if light else 32, packed
     )
     if program.most_rows and layout.block_rows > program.most_rows:
         layout = layout._replace(block_rows=Fixed(program.most_rows))
@@ -87,7 +88,7 @@ def run(
 @kernel
 def _reduce(number: Value, any_cut: Buffer, reduction: Any, args: Any, *how: Any) -> None:
     walk = Walk(number, reduction(args), *how)
-    batch, layout, tile = walk.batch, walk.layout, walk.tile
+    op, batch, layout, tile = walk.op, walk.batch, walk.layout, walk.tile
 
     def general(s: Value, start: Value, end: Value) -> None:
         top, bottom = maximum(start, tile.top), minimum(end, tile.bottom)
@@ -104,34 +105,46 @@ def _reduce(number: Value, any_cut: Buffer, reduction: Any, args: Any, *how: Any
 
         walk.through_cache(s, in_blocks)
 
-    def single(s: Value) -> Value:
+    def single(s: Value) -> None:
         start, end = batch.offsets[s], batch.offsets[s + 1]
-        if layout.rows == 1:
-            with when(end > start if walk.op.writes_rows else constant(True, bool)):
+        if op.writes_rows:
+            with when(end > start):
                 general(s, start, end)
+        elif op.folds_once and layout.one_strip:
+            few = end - start <= minimum(constant(BLOCK * layout.rows), batch.tile_rows)
+            choose(few, lambda: walk.whole(s, start, end), lambda: general(s, start, end), True)
         else:
-            cursor = Cursor(layout, start, constant(0), leads=True)
-            fits = end - start <= layout.rows
-            choose(fits, lambda: walk.short(s, cursor, end), lambda: general(s, start, end))
-        return s + 1
+            general(s, start, end)
 
-    def several(s: Value) -> Value:
-        size = FourSequences.SIZE
-        starts, ends = (batch.offsets.load(s + i, size) for i in (0, 1))
-
-        def together() -> Value:
-            cursor = FourSequences(layout, [batch.offsets[s + i] for i in range(size)], starts)
-            walk.short(s, cursor, ends)
-            return s + size
-
-        fit = (s + size <= tile.last) & (ends - starts <= layout.rows).all()
-        return choose(fit, together, lambda: single(s))  # type: ignore[no-any-return]
-
-    step = several if layout.rows > 1 and layout.columns == 1 else single
-    current = Variable(tile.first)
     with walk.writing(_without_cuts(walk) if walk.tactics.streams else tile):
-        for _ in loop_while(lambda: current.value < tile.last):
-            current.value = step(current.value)
+        if layout.rows > 1:
+            _in_groups(walk, single)
+        else:
+            for s in loop(tile.first, tile.last):
+                single(s)
+
+
+def _in_groups(walk: Walk, single: Callable[[Value], None]) -> None:
+    """Narrow rows: a sequence that fits a vector needs no loop, and a run of them is a Group."""
+    op, layout, tile, offsets = walk.op, walk.layout, walk.tile, walk.batch.offsets
+    size = layout.group_size((*op.state_dtypes, op.x.dtype)[0])
+
+    def alone(s: Value) -> None:
+        start, end = offsets[s], offsets[s + 1]
+        cursor = Cursor(layout, start, constant(0), leads=True)
+        choose(end - start <= layout.rows, lambda: walk.short(s, cursor, end), lambda: single(s))
+
+    for first in loop(tile.first, tile.last, size):
+        last = minimum(first + size, tile.last)
+        fit = offsets.load(first + 1, size) - offsets.load(first, size) <= layout.rows
+        inside = (first + size <= last) & (offsets[last] + layout.rows <= offsets[offsets.size - 1])
+        grouped = inside & fit.all()
+        offsets.prefetch(first + 8 * size, size)
+        with when(grouped):
+            walk.group(first, size)
+        with when(~grouped):
+            for s in loop(first, last):
+                alone(s)
 
 
 def _without_cuts(walk: Walk) -> Tile:

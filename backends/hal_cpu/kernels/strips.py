@@ -6,13 +6,27 @@ folded to one row at the end. A *state* is a tuple of vectors, a lane for each c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hal_cpu.kernels import tiles
-from hal_cpu.simd import Buffer, Fixed, Value, Variable, constant, loop, maximum, minimum, where
+from hal_cpu.simd import (
+    Buffer,
+    Fixed,
+    Value,
+    Variable,
+    constant,
+    first_lanes,
+    loop,
+    maximum,
+    minimum,
+    where,
+)
+from hal_cpu.simd.memory import CACHE_LINE
 
 State = tuple[Value, ...]
 Combine = Callable[[Value, Value], Value]
@@ -23,6 +37,7 @@ BAND = 1024
 BLOCK = 128
 """The most vectors that are added one after another."""
 
+_GROUP_AHEAD = 2048  # bytes
 _NARROW = 8
 _LEAST_LANES = 16
 
@@ -43,7 +58,8 @@ class Layout(NamedTuple):
         special, one = size >= tiles.SPECIAL_SIZE, Fixed(1)
         # The loads of a vector come in any order, which must not hide that of packed rows.
         if packed:
-            most_lanes = min(most_lanes, 128 // itemsize)
+            if width > most_lanes or itemsize > 4:
+                most_lanes = min(most_lanes, 128 // itemsize)
         elif width <= min(2 * most_lanes, 512 // itemsize):
             most_lanes *= 2
         if special and packed and width <= _NARROW:
@@ -61,6 +77,10 @@ class Layout(NamedTuple):
     @property
     def lanes(self) -> int:
         return self.rows * self.columns
+
+    def group_size(self, dtype: np.dtype[Any]) -> int:
+        """How many sequences of narrow rows make a Group: their states fill about a register."""
+        return max((CACHE_LINE // max(dtype.itemsize, 4)) >> (self.columns - 1).bit_length(), 2)
 
     @property
     def slot_lanes(self) -> Any:
@@ -84,6 +104,16 @@ class Layout(NamedTuple):
         )
 
 
+class Cache(NamedTuple):
+    """Room for a strip's vectors. They are aligned, and do not overlap as the strips may."""
+
+    rows: Buffer
+    pitch: Value
+
+    def of_strip(self, slot: Value) -> Cache:
+        return self._replace(rows=self.rows.view(self.rows.stored, slot))
+
+
 class Cursor:
     """One vector's place: from `row` and `column` on."""
 
@@ -92,7 +122,7 @@ class Cursor:
         layout: Layout,
         row: Value,
         column: Value,
-        cache: Buffer | None = None,
+        cache: Cache | None = None,
         leads: bool = False,
     ) -> None:
         self.layout = layout
@@ -110,7 +140,10 @@ class Cursor:
     def read(self, x: Buffer) -> Value:
         if x not in self._loaded:
             if self._leads:
-                x.prefetch(self.index + tiles.NEAR_BYTES // x.stored.itemsize, self.layout.lanes)
+                size, lanes = x.stored.itemsize, self.layout.lanes
+                far = self.layout.rows == 1 and lanes * size > CACHE_LINE
+                ahead = tiles.FAR_BYTES if far else tiles.NEAR_BYTES
+                x.prefetch(self.index + ahead // size, lanes, far)
             self._loaded[x] = x.load(self.index, self.layout.lanes)
         return self._loaded[x]
 
@@ -120,11 +153,13 @@ class Cursor:
     def keep(self, value: Value) -> Value:
         """Save a dear value for `recall`, if there is a cache."""
         if self._cache is not None:
-            self._cache.put(self.index, value)
+            self._cache.rows.put(self.row * self._cache.pitch, value)
         return value
 
     def recall(self, compute: Callable[[], Value]) -> Value:
-        return compute() if self._cache is None else self._cache.get(self.index, self.layout.lanes)
+        if self._cache is None:
+            return compute()
+        return self._cache.rows.get(self.row * self._cache.pitch, self.layout.lanes)
 
     def spread(self, value: Value) -> Value:
         """Give each lane its column's value."""
@@ -145,54 +180,70 @@ class Cursor:
 
     def above(self, bottom: Value, value: Value, unit: Value) -> Value:
         """`value` in the rows above `bottom`, and `unit` in the others."""
+        if self._stride > 1:  # a count is dear to spread over such rows
+            masks = [
+                first_lanes(n * self._stride, self.layout.rows * self._stride)
+                for n in self._counts(bottom)
+            ]
+            return where(Value.join(masks), value, unit)
         dtype = f"i{value.dtype.itemsize}"
         left = self.spread((bottom - self.row).to(dtype))
         return where(self.rows_from(self.row, dtype) < left, value, unit)
+
+    def _counts(self, bottom: Value) -> list[Value]:
+        return [bottom - self.row]
 
     @property
     def _stride(self) -> int:
         return self.layout.columns
 
 
-class FourSequences(Cursor):
-    """Four short sequences of width 1, taken as the four columns of one.
+class Group(Cursor):
+    """Short sequences of narrow rows, a vector each, taken as the columns of one wider sequence.
 
-    Alone, each would spend its time waiting for sums across lanes. `row` has a lane for each.
+    Alone, each would spend its time waiting for sums across lanes. All the vectors must lie within
+    the rows. `row`, like a state, has a lane for each column of each sequence.
     """
 
-    SIZE = 4
-    _stride = 1
-
-    def __init__(self, layout: Layout, tops: list[Value], row: Value) -> None:
-        super().__init__(layout._replace(columns=self.SIZE), row, constant(0))
-        self._cursors = [
-            Cursor(layout, top, self.column, leads=i % 2 == 0) for i, top in enumerate(tops)
-        ]
+    def __init__(self, layout: Layout, edges: list[Value], row: Value) -> None:
+        super().__init__(layout._replace(columns=len(edges[1:]) * layout.columns), row, constant(0))
+        self._edges, self._tops, self._each = edges, edges[:-1], layout
 
     def read(self, x: Buffer) -> Value:
-        return Value.join([cursor.read(x) for cursor in self._cursors])
+        if x not in self._loaded:
+            width, lanes = self._each.width, self._each.lanes
+            later = self._tops[0] * width + _GROUP_AHEAD // x.stored.itemsize
+            x.prefetch(later, self.layout.lanes * 5 // 8)  # few groups are fuller
+            self._loaded[x] = Value.join([x.get(top * width, lanes) for top in self._tops])
+        return self._loaded[x]
 
     def write(self, out: Buffer, value: Value) -> None:
-        for cursor, part in zip(self._cursors, self.spread(value).split(self.SIZE), strict=True):
-            cursor.write(out, part)
+        parts = value.repeat(self.layout.lanes).split(len(self._tops))
+        for top, part in zip(self._tops, parts, strict=True):
+            out.store(top * self._each.width, part)
 
     def spread(self, value: Value) -> Value:
-        if value.lanes != self.SIZE:
+        if value.lanes != self.layout.columns:
             return super().spread(value)
-        return Value.join([value.pick([i] * self.layout.rows) for i in range(self.SIZE)])
+        width, lanes = self._each.columns, self._each.lanes
+        return value.pick(i // lanes * width + i % width for i in range(self.layout.lanes))
 
     def top_row(self, value: Value) -> Value:
-        return value.pick(range(0, value.lanes, self.layout.rows))
+        return value.pick(i for i in range(value.lanes) if i % self._each.lanes < self._stride)
 
     def collapse(self, value: Value, combine: Combine) -> Value:
-        def mix(a: Value, b: Value, pattern: tuple[int, ...]) -> Value:
-            # Within groups of four lanes, where processors shuffle in one step.
-            low, high = ([g + i for g in range(half, 8, 4) for i in pattern] for half in (0, 2))
-            return combine(a.pick(high, b), a.pick(low, b))
+        while value.lanes > self.layout.columns:
+            half = value.lanes // len(self._tops) // 2
+            low = [i for i in range(value.lanes) if i // half % 2 == 0]
+            value = combine(value.pick(i + half for i in low), value.pick(low))
+        return value
 
-        a, b, c, d = (halve(part, combine, 8) for part in value.split(self.SIZE))
-        pairs = mix(a, b, (0, 8, 1, 9)), mix(c, d, (0, 8, 1, 9))
-        return halve(mix(*pairs, (0, 1, 8, 9)), combine, self.SIZE)
+    def _counts(self, bottom: Value) -> list[Value]:
+        return [end - start for start, end in pairwise(self._edges)]
+
+    @property
+    def _stride(self) -> int:
+        return self._each.columns
 
 
 def halve(value: Value, combine: Combine, lanes: int) -> Value:
@@ -210,34 +261,46 @@ class Block(NamedTuple):
     column: Value
     cursor: Cursor | None = None  # if they fit into this one vector
     echoes: tuple[Value, ...] = ()  # it also has as many rows, in whole vectors, so far below
-    carried: Value | None = None  # what a fold starts from
-    cache: Buffer | None = None
+    carried: State = ()  # what a fold starts from
+    cache: Cache | None = None
     leads: bool = False  # whether it is the only look at these rows
     ahead: tuple[Value, Value] | None = None  # where row 0 would prefetch, and the step for a row
 
     def fold(
-        self, term: Callable[[Cursor], Value], combine: Combine, unit: Value, prefetch: Any = None
-    ) -> Value:
-        """`combine` the term of every row, column by column; `unit` if there are none.
+        self,
+        terms: Callable[[Cursor], State],
+        combines: list[Combine],
+        units: State,
+        prefetch: Any = None,
+    ) -> State:
+        """Combine each term of every row, column by column; its unit if there are no rows.
 
-        A fold that only looks at cached rows again can meanwhile `prefetch` later ones of a Buffer.
+        It can meanwhile `prefetch` a later block of a Buffer.
         """
         layout, cursor = self.layout, self.cursor
+
+        def join(new: Iterable[Value], old: Iterable[Value]) -> State:
+            return tuple(f(a, b) for f, a, b in zip(combines, new, old, strict=True))
+
+        def last(cursor: Cursor) -> State:
+            return tuple(map(partial(cursor.above, self.bottom), terms(cursor), units))
+
         if cursor is not None:
-            return cursor.collapse(cursor.above(self.bottom, term(cursor), unit), combine)
-        total = Variable(unit.repeat(layout.lanes) if self.carried is None else self.carried)
+            return tuple(map(cursor.collapse, last(cursor), combines))
+        totals = [Variable(start.repeat(layout.lanes)) for start in self.carried or units]
         end = self.bottom - (self.bottom - self.top) % layout.rows
         for row in loop(self.top, end, layout.rows):
             if prefetch is not None and self.ahead is not None:
-                prefetch.prefetch(self.ahead[0] + row * self.ahead[1], layout.lanes)
-            value = term(self._at(row))
+                prefetch.prefetch(self.ahead[0] + row * self.ahead[1], layout.lanes, far=True)
+            values = terms(self._at(row))
             for distance in self.echoes:
-                value = combine(term(self._at(row + distance)), value)
-            total.value = combine(value, total.value)
-        result, cursor = total.value, self._at(end)
+                values = join(terms(self._at(row + distance)), values)
+            for total, value in zip(totals, join(values, (t.value for t in totals)), strict=True):
+                total.value = value
+        results, cursor = tuple(total.value for total in totals), self._at(end)
         if layout.rows > 1 and not self.echoes:
-            result = combine(cursor.above(self.bottom, term(cursor), unit), result)
-        return cursor.collapse(result, combine)
+            results = join(last(cursor), results)
+        return tuple(map(cursor.collapse, results, combines))
 
     def first(self, read: Callable[[Cursor], Value]) -> Value:
         """The top row, or without one any that exists."""

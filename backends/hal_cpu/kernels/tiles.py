@@ -19,6 +19,8 @@ TILE_BYTES = 256 << 10
 
 # A prefetch this far ahead carries reads over a missed branch. A farther one slows their stream.
 NEAR_BYTES = 640
+# Rows of several cache lines are used up too fast for that. They go to the second cache instead.
+FAR_BYTES = 3072
 
 # Below this many elements, compiling for a particular width can never pay.
 SPECIAL_SIZE = 1 << 16

@@ -2,7 +2,7 @@
 
 Memory is fastest when it is read in the order of its addresses, and faster still from a few distant
 places at once. A reduction that looks at each row once does just that. One that looks twice takes
-a block at a time, and prefetches a later block during the second look.
+a block at a time, and prefetches a later block meanwhile.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from hal_cpu import simd
-from hal_cpu.kernels.strips import BAND, BLOCK, Block, Cursor, Layout, State
+from hal_cpu.kernels.strips import BAND, BLOCK, Block, Cache, Cursor, Group, Layout, State
 from hal_cpu.kernels.tiles import Batch, Tile
 from hal_cpu.simd import Buffer, Value, choose, constant, loop, maximum, minimum, when, where
 
 # A sequence that is n tiles long, rounded down, has at most n + 2 pieces.
 PIECES_PER_TILE = 3
 
-# Streams that are closer than this confuse the processor's prefetcher.
-LEAST_QUARTER_BYTES = 8 << 10
+# Shorter streams end before the processor's prefetcher has got ahead of them.
+LEAST_QUARTER_BYTES = 32 << 10
 
 _AHEAD_BYTES = 32 << 10
 _CACHE_BYTES = 256 << 10  # for each thread
@@ -104,6 +104,7 @@ class Walk:
         self.tile: Tile = batch.tile(self.number)
         self.strips = layout.strips(self.band)
         self.states = States.local(op.state_dtypes, layout, 2 if op.folds_once else 1)
+        self._slot_lanes = constant(layout.columns) if layout.one_strip else layout.slot_lanes
         self._shared = [
             states.view(np.dtype(f"{dtype.kind}8"), states.size // len(op.state_dtypes) * i)
             for i, dtype in enumerate(op.state_dtypes)
@@ -114,7 +115,7 @@ class Walk:
         batch, layout = self.batch, self.layout
         first = batch.offsets[s] // batch.tile_rows * PIECES_PER_TILE
         slot = (first + number - batch.tiles_of(s)[0]) * layout.bands + self.band
-        return States(self._shared, layout.columns, slot * layout.slot_lanes)
+        return States(self._shared, layout.columns, slot * self._slot_lanes)
 
     def cut_sequences(self) -> Iterator[tuple[Value, Value, Value]]:
         """Loop over the tile's pieces of cut sequences: only its first and last can be such."""
@@ -142,21 +143,35 @@ class Walk:
         if op.writes_rows:
             cursor.write(op.out, op.row(concluded, cursor))
 
+    def group(self, s: Value, size: int) -> None:
+        """So many short sequences at once."""
+        layout, offsets = self.layout, self.batch.offsets
+        lanes = [i // layout.columns for i in range(size * layout.columns)]
+        top, bottom = (offsets.get(s + i, size).pick(lanes) for i in (0, 1))
+        self.short(s, Group(layout, [offsets[s + i] for i in range(size + 1)], top), bottom)
+
+    def whole(self, s: Value, top: Value, bottom: Value) -> None:
+        """A sequence's row of the output from one fold of one strip, all in registers."""
+        own = Cursor(self.layout._replace(rows=1), s, constant(0))
+        state = self.op.reduce(Block(self.layout, top, bottom, own.column, leads=True))
+        self.op.conclude(state, own, top, bottom - top)
+
     def through_cache(self, s: Value, otherwise: Callable[[], None]) -> None:
         """A whole sequence as one block, if what the reduction keeps of it fits."""
         if not (self.tactics.caches and self.op.keeps):
             return otherwise()
         layout, dtype = self.layout, self.op.out.dtype
         top, bottom = self.batch.offsets[s], self.batch.offsets[s + 1]
-        size, rows = _CACHE_BYTES // dtype.itemsize, bottom - top
+        size, rows, pitch = _CACHE_BYTES // dtype.itemsize, bottom - top, self._slot_lanes
 
         def at_once() -> None:
-            cache = Buffer.local(size + layout.lanes, dtype).view(dtype, top * layout.width * -1)
+            room = Buffer.local(size + layout.lanes, dtype)
+            cache = Cache(room.view(dtype, top * pitch * -1), pitch)
             for slot, block in self._blocks(top, bottom):
-                self.states[slot] = self.op.reduce(block._replace(cache=cache))
+                self.states[slot] = self.op.reduce(block._replace(cache=cache.of_strip(slot)))
             self.finish(s, top, bottom, cache)
 
-        fits = (rows <= _CACHED_VECTORS * layout.rows) & (rows * layout.width <= size)
+        fits = (rows <= _CACHED_VECTORS * layout.rows) & (rows * pitch <= size)
         choose(fits & ~self.batch.is_cut(s), at_once, otherwise)
 
     def reduce(self, top: Value, bottom: Value) -> None:
@@ -175,18 +190,20 @@ class Walk:
         for first in loop(rest, bottom, step, once=True):
             add(first, minimum(first + step, bottom), first > top, ())
 
-    def finish(self, s: Value, top: Value, bottom: Value, cache: Buffer | None = None) -> None:
+    def finish(self, s: Value, top: Value, bottom: Value, cache: Cache | None = None) -> None:
         op, layout, kept = self.op, self.layout, None
         start, length = self.batch.offsets[s], self.batch.length(s)
         for slot, column in self.strips():
             own = Cursor(layout._replace(rows=1), s, column)
+            if not (op.writes_rows or layout.one_strip):
+                op.out.prefetch(own.index + maximum(constant(512), layout.width), layout.columns)
             concluded = op.conclude(self.states[slot], own, start, length)
             kept = States.local([value.dtype for value in concluded], layout)
             kept[slot] = concluded
         if op.writes_rows and kept is not None:
             for row in loop(top, bottom, layout.rows):
                 for slot, column in self.strips():
-                    cursor = Cursor(layout, row, column, cache, leads=True)
+                    cursor = Cursor(layout, row, column, cache and cache.of_strip(slot), leads=True)
                     if not self.tactics.streams:
                         op.out.prefetch(cursor.index + 512, layout.lanes)
                     cursor.write(op.out, op.row(kept[slot], cursor))
@@ -212,7 +229,7 @@ class Walk:
         for row in loop(top, bottom):
             for slot, column in self.strips():
                 block = Block(layout, row, row + 1, column, echoes=echoes, leads=True)
-                own[slot] = op.reduce(block._replace(carried=own[slot][0]))
+                own[slot] = op.reduce(block._replace(carried=own[slot]))
         with when(continues):
             for slot, _ in self.strips():
                 self.states[slot] = op.merge(self.states[slot], own[slot])

@@ -173,9 +173,12 @@ class Buffer:
         one = constant(1, self.dtype)
         return one.each(lambda part: Target.builder.atomic_rmw("add", address, part, "monotonic"))
 
-    def prefetch(self, index: Value, lanes: int = 1) -> None:
-        """Ask for these elements early. Any index is safe."""
-        read, keep, data = (constant(flag, np.int32).ir for flag in (0, 3, 1))
+    def prefetch(self, index: Value, lanes: int = 1, far: bool = False) -> None:
+        """Ask for these elements early. Any index is safe.
+
+        Those needed `far` later stop at the second cache, which can wait for more lines at once.
+        """
+        read, keep, data = (constant(flag, np.int32).ir for flag in (0, 2 if far else 3, 1))
         for ahead in range(0, lanes, CACHE_LINE // self._bits.itemsize):
             line = self._address(index + ahead, _BYTES)
             call("llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)

@@ -231,6 +231,13 @@ def where(condition: Value, then: Any, otherwise: Any) -> Value:
     return a.each(functools.partial(select, condition.ir), b)
 
 
+def first_lanes(count: Value, lanes: int) -> Value:
+    """A comparison that holds in the first `count` of fewer than 64 lanes."""
+    bits = (constant(1) << count) - 1
+    mask = Value([Target.builder.bitcast(bits.ir, llvm_type(MASK, 64))], MASK, 64)
+    return mask.pick(range(lanes))
+
+
 def maximum(a: Value, b: Any) -> Value:
     """The greater, or `b` if either is NaN."""
     return where(a > b, a, b)
