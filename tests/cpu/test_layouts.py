@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import hal
 from hal.testing.batch import Batch, offsets
 from hal.testing.comparison import check
 from hal_cpu.kernels import reduction, tiles
@@ -88,6 +89,38 @@ def test_softmax_matches_reference(dtype, width):
     for x in (sample(dtype, width), sample(dtype, width, special=True)):
         check("cpu", "sequence_softmax", x, unaligned=True)
     check("cpu", "sequence_softmax", x, log=True)
+
+
+HALVES = [("bfloat16", 1), ("bfloat16", 3), ("bfloat16", 130), ("float16", 1100)]
+
+
+@pytest.mark.parametrize(("dtype", "width"), HALVES)
+def test_softmax_of_halves_is_right_far_from_zero(dtype, width):
+    x, rng = sample(dtype, width), np.random.default_rng(1)
+    levels = np.array([-1000, -120, -60, -28, -24, 0, 36, 40, 44, 62, 66, 100, 1000])
+    by_column = rng.choice(levels, (len(LENGTHS), width)).repeat(LENGTHS, 0)
+    by_stretch = rng.choice(levels, (ROWS, width)).repeat(50, 0)[:ROWS]
+    for shift in (*levels, by_column, by_stretch):
+        check("cpu", "sequence_softmax", Batch((x.values + shift).astype(x.values.dtype), LOD))
+
+
+@pytest.mark.parametrize(("dtype", "width"), HALVES[:2])
+def test_softmax_of_halves_is_right_wherever_tiles_end(dtype, width):
+    x = sample(dtype, width).values
+    for rows in range(300, 600):
+        low = (x[:rows] - 100).astype(x.dtype)
+        check("cpu", "sequence_softmax", Batch(low, [[0, rows]]))
+
+
+@pytest.mark.parametrize(("dtype", "width"), HALVES)
+def test_softmax_bits_do_not_depend_on_neighbours(dtype, width):
+    x = sample(dtype, width, 8000, []).values
+    lod, spoiled = [np.arange(0, len(x) + 1, 8)], x.copy()
+    spoiled[::32, ::2] = np.nan
+    clean, got = (hal.ops.sequence_softmax(hal.tensor(v, lod, "cpu")).numpy() for v in (x, spoiled))
+    others = ~np.isnan(spoiled[::8]).repeat(8, 0)
+    assert (got[others] == clean[others]).all()
+    assert np.isnan(got[~others]).all()
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 3), ("float64", 33), *THOROUGH])

@@ -247,7 +247,8 @@ def pad_rows(
     args = (x, word), offsets, _pad_row(pad, x, word), bool(left), length, (out, word)
     if isinstance(rows.width, Fixed) and length * rows.width <= _BLENDED * rows.lanes:
         share = max(tile_rows // length, 1)
-        _blend_rows(tiles.count_tiles(count, share), share, rows, *args)
+        vectors = Fixed(tiles.count_tiles(length * rows.width, rows.lanes))
+        _blend_rows(tiles.count_tiles(count, share), share, vectors, rows, *args)
     else:
         _pad_rows(tiles.count_tiles(count * length, tile_rows), tile_rows, rows, *args)
 
@@ -256,6 +257,7 @@ def pad_rows(
 def _blend_rows(
     number: Value,
     share: Value,
+    vectors: int,
     rows: Rows,
     x: Buffer,
     offsets: Buffer,
@@ -276,7 +278,8 @@ def _blend_rows(
             x.prefetch(
                 (offsets[later + 1] - length if left else offsets[later]) * width, rows.lanes
             )
-            for row in loop(0, length, rows.lanes // width, once=True):
+            offsets.prefetch(s + 128)
+            for row in range(0, vectors * rows.lanes // width, rows.lanes // width):
                 values = x.load((source + row) * width, rows.lanes)
                 before = own < ((length - count if left else count) - row).to(own.dtype)
                 choices = (padding, values) if left else (values, padding)

@@ -59,11 +59,16 @@ def run(
         like if isinstance(like, Row) else (tiles.width_of(like), like.dtype.itemsize, False)
     )
     size, nbytes = rows * width, rows * width * itemsize
-    # One fold needs few registers beside its total, and a sum none.
+    # One fold needs few registers beside its total, and a sum none. Halves need two cache lines.
     light = program.simple and not reduction.writes_rows
     light = light and (packed or program.lift[0].detail == "add")
+    halves = packed and itemsize == 2 and width > 64 and len(program.lift) <= 2
     layout = Layout.of(
-        width, tiles.SPECIAL_SIZE if fixed else size, itemsize, 64 if light else 32, packed
+        width,
+        tiles.SPECIAL_SIZE if fixed else size,
+        itemsize,
+        64 if light or halves else 32,
+        packed,
     )
     if program.most_rows and layout.block_rows > program.most_rows:
         layout = layout._replace(block_rows=Fixed(program.most_rows))

@@ -131,6 +131,7 @@ class Cursor:
         self._cache = cache
         self._leads = leads  # whether it is at the front of the only stream of reads
         self._loaded: dict[Buffer, Value] = {}
+        self._kept: Variable | None = None
 
     @property
     def index(self) -> Value:
@@ -151,14 +152,18 @@ class Cursor:
         out.store(self.index, value.repeat(self.layout.lanes))
 
     def keep(self, value: Value) -> Value:
-        """Save a dear value for `recall`, if there is a cache."""
+        """Save a dear value for `recall`: in the cache if there is one, or else in this cursor."""
         if self._cache is not None:
             self._cache.rows.put(self.row * self._cache.pitch, value)
+        elif self._kept is None:
+            self._kept = Variable(value)
+        else:
+            self._kept.value = value
         return value
 
     def recall(self, compute: Callable[[], Value]) -> Value:
         if self._cache is None:
-            return compute()
+            return compute() if self._kept is None else self._kept.value
         return self._cache.rows.get(self.row * self._cache.pitch, self.layout.lanes)
 
     def spread(self, value: Value) -> Value:
