@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from hal.plugin import ir
 from hal.tiles.elements import WORD, c_type
 from hal.tiles.rendering import operation, type_of
+
+_LOOKUP_BYTES = 4096  # of local memory
 
 
 def batch(formula: ir.Formula) -> int:
@@ -14,20 +16,67 @@ def batch(formula: ir.Formula) -> int:
     return 4 if len(formula.steps) <= 64 else 1
 
 
-def render(formula: ir.Formula, aligned: bool, functions: Mapping[str, int]) -> str:
-    """With these functions, each for so many elements. `aligned` tensors start at whole words."""
+def lookups(formula: ir.Formula, rows: int, sharers: int, room: int) -> list[int]:
+    """The steps that find a wide row by ids, if a group should take them once for all `sharers`.
+
+    It has so many `rows`, and `room` in local memory.
+    """
+    steps, by_column = formula.steps, _by_column(formula)
+    named = {steps[i].args[0] for i in by_column if steps[i].op == "load"} - by_column
+    found = [i for i in sorted(named) if any(steps[j].op == "load" for j in _leading(formula, [i]))]
+    return found if sharers >= 4 and 8 * rows * len(found) <= min(room, _LOOKUP_BYTES) else []
+
+
+def is_scattered(formula: ir.Formula) -> bool:
+    """Whether it follows ids to further ids, which each slice of a row would pay for again."""
+    steps, narrow = formula.steps, set(range(len(formula.steps))) - _by_column(formula)
+    loads = {i for i in narrow if steps[i].op == "load"}
+    return any(loads.intersection(_leading(formula, steps[i].args)) for i in loads)
+
+
+def _by_column(formula: ir.Formula) -> set[int]:
+    """The steps whose value may differ within a row."""
+    found: set[int] = set()
+    for number, step in enumerate(formula.steps):
+        wide = step.op == "load" and any(stride for _, stride in step.detail.columns.axes)
+        if wide or step.op == "column" or found.intersection(step.args):
+            found.add(number)
+    return found
+
+
+def _leading(formula: ir.Formula, ends: Iterable[int], known: Sequence[int] = ()) -> list[int]:
+    """These steps and what leads to them, in order, but for what only leads to `known` ones."""
+    needed = set(ends)
+    for number in reversed(range(len(formula.steps))):
+        if number in needed and number not in known:
+            needed.update(formula.steps[number].args)
+    return sorted(needed)
+
+
+def render(
+    formula: ir.Formula, aligned: bool, functions: Mapping[str, int], found: Sequence[int] = ()
+) -> str:
+    """With these functions, each for so many elements. `aligned` tensors start at whole words.
+
+    `found` is from `lookups`.
+    """
     tensors = [(f"tensor{i}", c_type(dtype)) for i, dtype in enumerate(formula.tensors)]
     scalars = [f"scalar{i}" for i in range(formula.scalars)]
     fields = [f"GLOBAL const {kind}* {name}" for name, kind in tensors]
     fields += [f"i64 {name}" for name in (*scalars, "unused")]
+    fields += ["LOCAL i64* found"] * bool(found)
     given = [*(f"AT(const {kind}, {name})" for name, kind in tensors), *scalars, "0"]
+    moved = "in.found += i * LOOKUPS; " if found else ""
     return (
         f"#define MORE_TENSORS {''.join(f'IN({name}), ' for name, _ in tensors)}\n"
         f"#define MORE_SCALARS {''.join(f', i64 {name}' for name in scalars)}\n"
         f"#define INPUTS {{{', '.join(given)}}}\n"
         f"#define Value {c_type(formula.steps[-1].dtype)}\n"
+        f"#define LOOKUPS {len(found)}\n"
         f"typedef struct {{ {'; '.join(fields)}; }} Inputs;\n"
-        + "".join(_Function(formula, aligned, n).text(name) for name, n in functions.items())
+        + (_Function(formula, aligned, 1).finding(found) if found else "")
+        + f"INLINE Inputs looking_at(Inputs in, u32 i) {{ {moved}return in; }}\n"
+        + "".join(_Function(formula, aligned, n).text(name, found) for name, n in functions.items())
     )
 
 
@@ -38,23 +87,44 @@ class _Function:
         self.formula, self.aligned, self.lanes = formula, aligned, lanes
         self.shared: list[str] = []
         self.own: list[str] = []
-        self.varies: list[bool] = []
+        self.varies: set[str] = set()
 
-    def text(self, name: str) -> str:
-        for number, step in enumerate(self.formula.steps):
-            self._add(f"t{number}", step)
+    def finding(self, found: Sequence[int]) -> str:
+        """`look_up`, which also starts fetching the rows, from `column` on."""
+        steps = self.formula.steps
+        for number in _leading(self.formula, found):
+            self._add(f"t{number}", steps[number])
+        lines = [*self.shared, *self.own, *(f"in.found[{j}] = t{i};" for j, i in enumerate(found))]
+        rows = {i: "row" for i, step in enumerate(steps) if step.op == "row"}
+        rows |= {i: f"t{i}" for i in found}
+        for step in steps:
+            if step.op == "load" and step.args[0] in rows:
+                tensor, width, columns, clamped = step.detail
+                if columns.axes and not clamped:
+                    first = f"{rows[step.args[0]]} * {width} + {_offset(columns, 'column')}"
+                    lines.append(f"PREFETCH(in.tensor{tensor} + {first});")
+        head = "INLINE void look_up(Inputs in, BadId* bad, i64 row, i64 column) {\n"
+        return head + "".join(f"    {line}\n" for line in lines) + "}\n"
+
+    def text(self, name: str, found: Sequence[int]) -> str:
+        last = len(self.formula.steps) - 1
+        for number in _leading(self.formula, [last], found):
+            if number in found:
+                self.shared.append(f"i64 t{number} = in.found[{found.index(number)}];")
+            else:
+                self._add(f"t{number}", self.formula.steps[number])
         column = "i64" if self.formula.flat or self.formula.width >> 31 else "u32"
         return (
             f"INLINE void {name}(Inputs in, BadId* bad, i64 row, {column} column, Value* out) {{\n"
             + "".join(f"    {line}\n" for line in self.shared)
             + f"    EACH_OF(v, {self.lanes}) {{\n"
             + "".join(f"        {line}\n" for line in self.own)
-            + f"        out[v] = t{len(self.varies) - 1};\n    }}\n}}\n"
+            + f"        out[v] = t{last};\n    }}\n}}\n"
         )
 
     def _add(self, name: str, step: ir.Step) -> None:
         op, kind, args = step.op, type_of(step.dtype), [f"t{i}" for i in step.args]
-        varies = any(self.varies[i] for i in step.args)
+        varies = not self.varies.isdisjoint(args)
         if op == "load":
             text, varies = self._load(name, step)
         elif op == "column":
@@ -80,7 +150,7 @@ class _Function:
         else:
             text = operation(op, step.dtype, args)
         (self.own if varies else self.shared).append(f"{kind} {name} = ({kind})({text});")
-        self.varies.append(varies)
+        self.varies.update([name] * varies)
 
     def _pun(self, name: str, source: str, bits: str, step: ir.Step, varies: bool) -> str:
         union = f"union {{ {source} from; {c_type(step.dtype)} to; }}"

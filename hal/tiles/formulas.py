@@ -8,9 +8,11 @@ from hal.plugin import Tensor, ir
 from hal.tiles.device import Device, Launch
 from hal.tiles.elements import WORD, bits_of
 from hal.tiles.formula_source import batch as batch_of
-from hal.tiles.formula_source import render
+from hal.tiles.formula_source import lookups, render
 from hal.tiles.plans import check_status, new_status
 from hal.tiles.reductions import Pooling
+
+_TURNS = 2  # of a fold that looks up rows, so that more work follows the wait for its ids
 
 
 def map_formula(
@@ -67,19 +69,23 @@ def _folding(device: Device, formula: ir.Formula, aligned: bool) -> tuple[Launch
     lanes, dtype = _lanes(formula, formula.length), formula.steps[-1].dtype
     group, batch = min(device.tuning.reduce_group, device.group_limit), batch_of(formula)
     team = min(1 << (formula.length // lanes - 1).bit_length(), group)
+    runs = group // team * batch
+    found = lookups(formula, _TURNS * runs, team, device.local_bytes // 8)
+    turns = _TURNS if found else 1
     launch = device.kernel(
         "fold_formula",
-        ["formula", render(formula, aligned, {"compute": lanes}), "formula_fold"],
+        ["formula", render(formula, aligned, {"compute": lanes}, found), "formula_fold"],
         group,
         VALUES=lanes,
         BATCH=batch,
         TEAM=team,
+        TURNS=turns,
         LENGTH=formula.length,
         RUNS=formula.width // formula.length,
         START=bits_of(dtype.type(ir.identity(str(formula.fold), dtype))) % 2**64,
         JOIN={"add": "SUM_OF", "max": "MAX_OR_NAN", "min": "MIN_OR_NAN"}[str(formula.fold)],
     )
-    return launch, group // team * batch
+    return launch, runs * turns
 
 
 def pool_formula(

@@ -26,7 +26,9 @@ class Geometry:
         source: str = "DENSE",
         scaled: bool = False,
         flat: bool = False,
+        stretch: int = 1,
     ) -> None:
+        """`stretch` widens the slices, and the groups with them."""
         self.device = device
         tuning, state = device.tuning, rendering.size_of(program.lift)
         staged = program.dtype.itemsize if scaled else dtype.itemsize
@@ -35,14 +37,14 @@ class Geometry:
             alignment(aligned | width * dtype.itemsize) // dtype.itemsize, 64 // state or 1
         )
         self.vector = min(widest, WORD // staged)
-        self.group = min(tuning.reduce_group, device.group_limit)
+        self.group = min(tuning.reduce_group * stretch, device.group_limit)
         self.width = width // self.vector
         self.states_bytes = state * self.vector
         cell = staged * self.vector
 
         # A tile leaves two states a column, so it must be tall for scratch memory to be small.
         least_rows = 256 if state > 2 * dtype.itemsize else 128
-        columns = tuning.slice_bytes * 128 // least_rows // cell
+        columns = tuning.slice_bytes * stretch * 128 // least_rows // cell
         if self.width % columns:
             columns *= 2  # slices will straddle cache lines, which costs wide ones less
         per_cell = cell + self.states_bytes / 4  # with the totals above it
@@ -75,7 +77,8 @@ class Geometry:
             for vector in (self.vector, self.join_vector)
         )
         used = self.rows * self.columns * (cell + self.states_bytes / 4)
-        self._has_room = used + self.group * self.states_bytes + 4096 <= device.local_bytes
+        self.room = int(device.local_bytes - used - self.group * self.states_bytes - 4096)
+        """The local memory that is left beside the states of source/across.cl."""
         self._reducer = rendering.reduction(program)
         whole_rows = (flat or (source == "DENSE" and not scaled)) and self.slices == 1
         self._tile_macros = {
@@ -86,13 +89,14 @@ class Geometry:
             "CELL_BYTES": cell,
             "COLUMNS": self.columns,
             "FAN": fan,
+            "ROOMY": self.room >= 0,
             "FEW_MERGES": few_merges,
             "FLAT": whole_rows and aligned == WORD and cell < WORD,
         }
 
     def needs_join(self, tiles: int, sequences: int, most: int) -> bool:
         """Or else source/across.cl may serve, which could take the time of all `tiles` in a row."""
-        return tiles > min(most, sequences) or not self._has_room
+        return tiles > min(most, sequences) or self.room < 0
 
     def tile_kernel(
         self, name: str, parts: Sequence[str], before: Sequence[str] = (), /, **macros: object

@@ -16,6 +16,9 @@ from hal.tiles.geometry import Geometry
 from hal.tiles.plans import check_status, new_status, searches, tile_plan
 
 _NONE = (None, None, None)
+_WAVE = 2048  # a GPU runs about so many groups at once
+_REACH = 6  # tiles of one sequence that a group of softmax takes, while the cache holds them
+_SPAN = 4  # tiles for a group of softmax_edges
 
 
 class Pooling:
@@ -43,18 +46,21 @@ class Pooling:
         else:
             program = ir.pooling(mode, dtype, indexed)
             parts, stored, self.result_bytes = [*program.outputs], c_type(result), result.itemsize
+        sliced = width * dtype.itemsize > device.tuning.slice_bytes
         self.geometry = geometry = Geometry(
             *(device, dtype, width, aligned, program),
             source=source if formula is None else "COMPUTED",
             scaled=factors is not None or formula is not None,
             flat=formula is not None and formula.flat,
+            stretch=2 if sliced and formula and formula_source.is_scattered(formula) else 1,
         )
         before: list[str] = []
         computing: dict[str, Any] = {}
         if formula is not None:
             functions = {"compute": geometry.vector}
             functions |= {"compute_word": WORD // program.dtype.itemsize} if formula.flat else {}
-            before = ["formula", formula_source.render(formula, aligned == WORD, functions)]
+            found = formula_source.lookups(formula, geometry.rows, geometry.columns, geometry.room)
+            before = ["formula", formula_source.render(formula, aligned == WORD, functions, found)]
             computing = {"FORMULA_BATCH": formula_source.batch(formula)}
         self._parts = [rendering.result(program, parts), "result"]
         self.quota = 2 * geometry.rows
@@ -141,7 +147,7 @@ class Pooling:
             ),
         )
         if partial is not None:
-            sizes = (geometry.join_width, tiles, geometry.join_slices, pad_bits, correction_bits)
+            sizes = (geometry.join_width, tiles, geometry.join_slices, 0, pad_bits, correction_bits)
             tensors = (found if plan is None else plan, partial, index, out)
             self.join(context, geometry.join_groups(tiles), tensors, sizes)
 
@@ -156,16 +162,12 @@ class _Softmax:
         return self._kernel("softmax_tiles", "softmax")
 
     @cached_property
-    def unjoined(self) -> Launch:
-        return self._kernel("softmax_tiles", "softmax", UNJOINED=True)
-
-    @cached_property
     def join(self) -> Launch:
         return self.geometry.join_kernel([], LOGARITHM=self._log)
 
     @cached_property
     def edges(self) -> Launch:
-        return self._kernel("softmax_edges", "softmax_edges")
+        return self._kernel("softmax_edges", "softmax_edges", MOST_SPAN=_SPAN)
 
     def _kernel(self, name: str, part: str, **macros: object) -> Launch:
         return self.geometry.tile_kernel(name, ["normalise", part], LOGARITHM=self._log, **macros)
@@ -303,19 +305,25 @@ def sequence_softmax(context: Any, x: Tensor, offsets: Tensor, log: bool, out: T
     geometry = prepared.geometry
     width, slices, tiles = geometry.width, geometry.slices, -(-rows // geometry.rows)
     plan, found, partial = _workspace(context, geometry, offsets, tiles, 16) if tiles > 1 else _NONE
-    sizes = (rows, width, offsets.shape[0] - 1, tiles, slices, tiles > 1 and plan is None)
-    launch = prepared.unjoined if tiles > 1 and partial is None else prepared.tiles
-    launch(context, tiles * slices, (x, offsets, plan, found, partial, out), sizes)
-    if partial is not None:
+    waves = tiles * slices // _WAVE + 1  # so many rounds of groups hide one that takes longer
+    reach = min(waves, _REACH) * geometry.rows if geometry.room >= 0 else 0
+    reach = rows if partial is None else reach
+    sizes = (rows, width, offsets.shape[0] - 1, tiles, slices, reach, tiles > 1 and plan is None)
+    prepared.tiles(context, tiles * slices, (x, offsets, plan, found, partial, out), sizes)
+    if partial is not None and reach < rows:
         groups, plan = geometry.join_groups(tiles), found if plan is None else plan
         prepared.join(
             context,
             groups,
             (plan, partial, None, None),
-            (geometry.join_width, tiles, geometry.join_slices, 0, 0),
+            (geometry.join_width, tiles, geometry.join_slices, reach, 0, 0),
         )
+        span = min(waves // 2 + 1, _SPAN)
         prepared.edges(
-            context, tiles * slices, (x, plan, partial, out), (rows, width, tiles, slices)
+            context,
+            -(-tiles // span) * slices,
+            (x, plan, partial, out),
+            (rows, width, tiles, slices, reach, span),
         )
 
 

@@ -41,6 +41,7 @@ struct alignas(16) Word16 {
 #define PTX __CUDA_ARCH__
 #define TIMES_FLOAT __fmul_rn
 #define TIMES_DOUBLE __dmul_rn
+#define PREFETCH(pointer) asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer))
 #if PTX >= 800
 #define COPY_ASYNC(to, from)                                     \
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::  \

@@ -66,6 +66,7 @@ INLINE double times_double(double a, double b) {
 #endif
 
 #if PTX >= 800
+#define PREFETCH(pointer) asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer))
 #define COPY_ASYNC(to, from)                                    \
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: \
                  "r"((u32)(size_t)(to)), "l"(from) : "memory")

@@ -1,33 +1,37 @@
-// In a small call, a group reduces a sequence that leaves its tile by itself, which spares the
-// launch that joins the pieces.
+// A sequence that leaves its tile may be reduced by that tile's group alone, a tile's worth of rows
+// at a time.
 
-#if UNJOINED
-// The states of the work-item's column over rows [begin, end). It overwrites the tile.
+#define SHARES (ROOMY ? MAX(TREE, WG) : TREE)  // the states that this needs, where the totals were
+
+// The states of the work-item's column over rows [begin, end), of which the tile keeps the last.
 INLINE States reduce_across(LOCAL CellWord* cells, LOCAL States* shares, Source from, Window w,
                             i64 begin, i64 end) {
     int column = ITEM % COLUMNS, team = ITEM / COLUMNS;
     States total = no_states();
-    for (w.row = begin; w.row < end; w.row += ROWS) {
-        w.rows = (int)MIN(end - w.row, ROWS);
+    for (w.row = begin; w.row < end; w.row += w.rows) {
+        w.rows = (int)((end - w.row - 1) & (ROWS - 1)) + 1;
         BARRIER;
         stage_cells(cells, from, w);
         STAGED;
-        States part = no_states();
-        for (int i = team; team < TEAMS && i < w.rows; i += TEAMS) {
-            Cell cell = cell_at(cells, i, column);
-            EACH(v) part.e[v] = merge(part.e[v], lift(unstage(cell.e[v]), w.row + i));
+        if (team < MIN(TEAMS, w.rows)) {
+            int count = (w.rows - team + TEAMS - 1) / TEAMS;
+            total = merge_states(total, fold(cells, w, column, team, count, TEAMS, 0, -1));
         }
-        total = merge_states(total, part);
     }
+    if (begin < end) shares[ITEM] = total;
     BARRIER;
-    shares[ITEM] = total;
-    BARRIER;
-    for (int step = 1; step < TEAMS; step *= 2) {
-        if (team % (2 * step) == 0 && team + step < TEAMS) {
-            shares[ITEM] = merge_states(shares[ITEM], shares[ITEM + step * COLUMNS]);
+    // Each work-item takes one element, as few are busy.
+    LOCAL State* share = (LOCAL State*)shares;
+    for (int left = begin < end ? TEAMS : 1; left > 1; left = (left + 3) / 4) {
+        int apart = (left + 3) / 4 * SCALARS;
+        for (int i = ITEM; i < apart; i += WG) {
+            State state = share[i];
+            UNROLL for (int k = 1; k < 4; k++) {
+                if (i + k * apart < left * SCALARS) state = merge(state, share[i + k * apart]);
+            }
+            share[i] = state;
         }
         BARRIER;
     }
-    return shares[column];
+    return begin < end ? shares[column] : total;
 }
-#endif

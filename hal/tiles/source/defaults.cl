@@ -9,8 +9,22 @@
 #define UNROLL
 #endif
 
+// Left alone, a GPU's compiler unrolls a loop several ways, and neighbours whose counts differ take
+// all of those in turn.
+#if PTX
+#define UNROLL_SOME _Pragma("unroll 4")
+#define UNROLL_NONE _Pragma("unroll 1")
+#else
+#define UNROLL_SOME
+#define UNROLL_NONE
+#endif
+
 #ifndef SEEN_SET  // may spare a slow ATOMIC_SWAP
 #define SEEN_SET(flag) 0
+#endif
+
+#ifndef PREFETCH
+#define PREFETCH(pointer)
 #endif
 
 #ifndef EXP_FLOAT

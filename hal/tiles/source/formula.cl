@@ -5,6 +5,10 @@
 //   Value                        the type of its value
 //   compute(in, &bad, row, column, values)   some elements in a row, from a multiple of that many.
 //                                If the formula is flat, `column` may go on into later rows.
+//   LOOKUPS, look_up(in, &bad, row, column)   If that is not 0, one work-item must first find so
+//                                many row numbers for all that share the row. They are kept where
+//                                `in.found` points, in local memory.
+//   looking_at(in, i)            the inputs for the i-th row that is kept so
 
 // As EACH, but for any count.
 #define EACH_OF(v, count) _Pragma("unroll") for (int v = 0; v < (count); v++)

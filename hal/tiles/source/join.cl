@@ -25,7 +25,7 @@ INLINE States join_heads(GLOBAL const States* partial, i64 width, i64 column, i6
 }
 
 KERNEL join_tiles(IN(plan), OUT(partial), OUT(index), OUT(out), i64 width, i64 tiles, i64 slices,
-                  i64 pad, i64 correction) {
+                  i64 reach, i64 pad, i64 correction) {
     READS(Cut, plan);
     WRITES(States, partial);
     SHARED States shares[WG];
@@ -38,6 +38,7 @@ KERNEL join_tiles(IN(plan), OUT(partial), OUT(index), OUT(out), i64 width, i64 t
     if (ITEM == 0) long_count = 0;
     Cut cut = plan[MIN(tile + 1, tiles)];
     bool leaves = cut.end > (tile + 1) * ROWS && cut.begin >= tile * ROWS;
+    leaves &= cut.end - cut.begin > reach;  // or else that tile's group has done it
     bool alone = (cut.end - 1) / ROWS - tile <= ALONE;
     States states = no_states();
     if (leaves && column < width) {

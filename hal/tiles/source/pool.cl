@@ -24,7 +24,7 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(found)
     WRITES(RESULT, out);
     Options options = {pad, correction};
     SHARED Word16 words[TILE_WORDS];
-    SHARED States tree[TREE];
+    SHARED States tree[UNJOINED ? SHARES : TREE];
     SHARED LongRanges longs;
     LOCAL const CellWord* cells = (LOCAL const CellWord*)words;
 
@@ -44,6 +44,10 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(found)
     i64 stop = below.first;
 #if SOURCE == COMPUTED
     Source source = {x, factors, ids, status, id_limit, skip, INPUTS};
+#if LOOKUPS
+    SHARED i64 looked_up[ROWS * LOOKUPS];
+    source.in.found = looked_up;
+#endif
 #else
     Source source = {x, factors, ids, status, id_limit, skip};
 #endif
@@ -67,7 +71,7 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(found)
             if (column == 0) note_long(&longs, sequence, low, high, side);
             continue;
         }
-        States states = fold(cells, w, column, low, high - low, 0, -1);
+        States states = fold(cells, w, column, low, high - low, 1, 0, -1);
         if (side == WHOLE) {
             emit(out, index, sequence * width + w.column + column, states, high - low, options);
         } else if (!UNJOINED) {
@@ -95,9 +99,8 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(found)
     }
 
 #if UNJOINED
-    SHARED States shares[WG];
     bool leaves = !extra && below.begin >= w.row && below.end > w.row + w.rows;
-    States whole = reduce_across((LOCAL CellWord*)words, shares, source, w, below.begin,
+    States whole = reduce_across((LOCAL CellWord*)words, tree, source, w, below.begin,
                                  leaves ? below.end : 0);
     if (leaves && ITEM < w.columns) {
         i64 at = (below.first - 1) * width + w.column + ITEM;

@@ -1,5 +1,6 @@
-// Softmax of the sequences inside one tile, which are read and written once. Those that the
-// tile's edges cut leave their states for join_tiles and softmax_edges.
+// Softmax of the sequences inside one tile, which are read and written once. One that leaves the
+// tile, and has at most `reach` rows, follows. Longer ones leave their states for join_tiles and
+// softmax_edges.
 
 // Without vectors, reading each element three times would take longer than memory does.
 INLINE void softmax_in_registers(LOCAL T* column, int count) {
@@ -15,7 +16,7 @@ INLINE void softmax_in_registers(LOCAL T* column, int count) {
 }
 
 KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT(out), i64 rows,
-                     i64 width, i64 sequences, i64 tiles, i64 slices, i64 searches) {
+                     i64 width, i64 sequences, i64 tiles, i64 slices, i64 reach, i64 searches) {
     READS(T, x);
     READS(i64, offsets);
     READS(Cut, plan);
@@ -23,7 +24,7 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
     WRITES(States, partial);
     WRITES(CellWord, out);
     SHARED Word16 words[TILE_WORDS];
-    SHARED States tree[TREE];
+    SHARED States tree[SHARES];
     SHARED States long_states[SLOTS * COLUMNS];
     SHARED LongRanges longs;
     LOCAL CellWord* cells = (LOCAL CellWord*)words;
@@ -31,14 +32,24 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
     i64 tile = (u32)GROUP / (u32)slices;
     Window w = window_of(tile, (u32)GROUP % (u32)slices, rows, width);
     Cut above = CUT_AT(tile, ROWS), below = CUT_AT(tile + 1, ROWS);
-    if (searches && !UNJOINED && w.column + ITEM == 0) leave_cuts(found, tile, tiles, above, below);
+    if (searches && reach < rows && w.column + ITEM == 0) {
+        leave_cuts(found, tile, tiles, above, below);
+    }
+    bool leaves = below.begin >= w.row && below.end > w.row + w.rows;
+    bool owns = leaves && below.end - below.begin <= reach;
+    i64 sequence = above.first - (above.end > w.row) + ITEM / COLUMNS;
+    // Rows that are read later, or by another group, are left out. A flat tile must stay whole.
+    int taken = above.end - above.begin <= reach ? (int)MIN(above.end - w.row, w.rows) : 0;
+    if (!FLAT || taken == w.rows) {
+        w.rows = (owns ? (int)(below.begin - w.row) : w.rows) - taken;
+        w.row += taken;
+    }
     Source source = {x, 0, 0, 0, 0};
     stage(words, source, w);
     if (ITEM == 0) longs.count = 0;
 
-    int column = ITEM % COLUMNS;
+    int team = ITEM / COLUMNS, column = ITEM % COLUMNS;
     bool works = ITEM < TEAMS * COLUMNS && column < w.columns;
-    i64 sequence = above.first - (above.end > w.row) + ITEM / COLUMNS;
     i64 stop = works ? below.first : 0;
     Range next = range_of(offsets, sequence, stop), inside = inside_of(above, below, w);
     STAGED;
@@ -48,7 +59,8 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
         next = range_of(offsets, sequence + TEAMS, stop);
         int low = (int)MAX(range.begin - w.row, 0), high = (int)MIN(range.end - w.row, w.rows);
         int side = side_of(range, w);
-        if (high == low) continue;  // `fold` would read a row that another team is writing
+        if (high <= low) continue;  // `fold` would read a row that another team is writing
+        if (side != WHOLE && range.end - range.begin <= reach) continue;
         if (high - low > SHORT) {
             if (column == 0) note_long(&longs, sequence, low, high, side);
             continue;
@@ -59,13 +71,13 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
             continue;
         }
 #endif
-        States states = fold(cells, w, column, low, high - low, 0, -1);
+        States states = fold(cells, w, column, low, high - low, 1, 0, -1);
         if (side != WHOLE) {
-            if (!UNJOINED) PARTIAL(tile, side, w.column + column) = states;
+            PARTIAL(tile, side, w.column + column) = states;
             continue;
         }
         EACH(v) states.e[v] = prepare(states.e[v]);
-        for (int i = low * COLUMNS + column; i < high * COLUMNS; i += COLUMNS) {
+        UNROLL_SOME for (int i = low * COLUMNS + column; i < high * COLUMNS; i += COLUMNS) {
             cells[i] = normalise(cells[i], states);
         }
     }
@@ -84,7 +96,7 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
                                   w.row, longs.low[k], longs.high[k]);
         if (longs.side[k] == WHOLE) {
             ((LOCAL State*)long_states)[i] = prepare(state);
-        } else if (!UNJOINED) {
+        } else {
             ((GLOBAL State*)&PARTIAL(tile, longs.side[k], w.column))[scalar] = state;
         }
     }
@@ -93,41 +105,43 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
         if (longs.side[k] != WHOLE) continue;
         States states = long_states[k * COLUMNS + column];
         int end = longs.high[k] * COLUMNS;
-        for (int i = longs.low[k] * COLUMNS + ITEM; i < end; i += TEAMS * COLUMNS) {
+        UNROLL_SOME for (int i = longs.low[k] * COLUMNS + ITEM; i < end; i += TEAMS * COLUMNS) {
             cells[i] = normalise(cells[i], states);
         }
     }
     BARRIER;
 
-    int low = (int)inside.begin * COLUMNS, high = (int)inside.end * COLUMNS;
-#if FLAT && !UNJOINED
-    // The words at both ends may hold cut rows too. softmax_edges overwrites those.
-    if (w.rows == ROWS) {
-        GLOBAL Word16* flat = (GLOBAL Word16*)(out + w.row * COLUMNS);
-        int end = low < high ? (high * CELL_BYTES + 15) / 16 : 0;
-        for (int i = low * CELL_BYTES / 16 + ITEM; i < end; i += WG) flat[i] = words[i];
-        high = 0;
+    int low = (int)inside.begin, high = (int)inside.end;
+#if FLAT
+    // Whole words, and then the cells before and behind them.
+    const int each = 16 / CELL_BYTES;
+    int first = (low * COLUMNS + each - 1) / each, last = MAX(high * COLUMNS / each, first);
+    GLOBAL CellWord* flat = out + w.row * COLUMNS;
+    for (int i = first + ITEM; i < last; i += WG) ((GLOBAL Word16*)flat)[i] = words[i];
+    for (int k = ITEM; k < 2 * each; k += WG) {
+        int i = k < each ? (first - 1) * each + k : (last - 1) * each + k;
+        if (low * COLUMNS <= i && i < high * COLUMNS) flat[i] = cells[i];
+    }
+#else
+    GLOBAL CellWord* to = out + (w.row + low + team) * width + w.column + column;
+    UNROLL_SOME for (int i = low + team; works && i < high; i += TEAMS, to += TEAMS * width) {
+        *to = cells[i * COLUMNS + column];
     }
 #endif
-    for (int i = low + ITEM; i < high; i += WG) {
-        if (i % COLUMNS < w.columns) {
-            out[(w.row + i / COLUMNS) * width + w.column + i % COLUMNS] = cells[i];
-        }
-    }
 
-#if UNJOINED
-    SHARED States shares[WG];
-    for (int side = HEAD; side <= TAIL; side++) {
-        int top = side == HEAD ? 0 : (int)inside.end;
-        int bottom = side == HEAD ? (int)inside.begin : w.rows;
-        i64 begin = side == HEAD ? above.begin : below.begin;
-        i64 end = top == bottom ? 0 : side == HEAD ? above.end : below.end;
-        States whole = reduce_across(cells, shares, source, w, begin, end);
-        EACH(v) whole.e[v] = prepare(whole.e[v]);
-        for (int i = top + ITEM / COLUMNS; works && i < bottom; i += TEAMS) {
-            i64 at = (w.row + i) * width + w.column + column;
-            out[at] = normalise(load(x, at).word, whole);
+    // Backwards, as the tile has the last rows, and the cache those before them.
+    i64 end = owns ? below.end : below.begin;
+    States whole = reduce_across(cells, tree, source, w, below.begin, end);
+    EACH(v) whole.e[v] = prepare(whole.e[v]);
+    for (i64 bottom = end; bottom > below.begin; bottom -= ROWS) {
+        w.row = MAX(bottom - ROWS, below.begin);
+        w.rows = (int)(bottom - w.row);
+        BARRIER;
+        if (bottom < end) stage_cells(cells, source, w);
+        STAGED;
+        GLOBAL CellWord* own = out + (w.row + team) * width + w.column + column;
+        UNROLL_SOME for (int i = team; works && i < w.rows; i += TEAMS, own += TEAMS * width) {
+            *own = normalise(cells[i * COLUMNS + column], whole);
         }
     }
-#endif
 }

@@ -23,6 +23,7 @@ typedef union {
     Staged e[V];
 } Cell;
 
+#define TEAMS (WG / COLUMNS)  // of work-items, each of which takes one row or sequence at a time
 #define CELLS (ROWS * COLUMNS)
 #define TILE_WORDS (CELLS * CELL_BYTES / 16)
 #define LOWER (ROWS / FAN)
@@ -75,20 +76,39 @@ typedef struct {
 
 // Work-items fetch a batch before they store any of it, to keep many loads in flight.
 #if SOURCE == COMPUTED
+#define WHOLE_BATCHES (CELLS % (FORMULA_BATCH * WG) == 0)
 INLINE void stage_cells(LOCAL CellWord* tile, Source from, Window w) {
     BadId bad = {0, 0};
+#if LOOKUPS
+    for (int i = ITEM; w.rows && i < ROWS; i += WG) {
+        look_up(looking_at(from.in, i), &bad, w.row + MIN(i, w.rows - 1), w.column * V);
+    }
+    BARRIER;
+#endif
     for (int base = ITEM; base < w.rows * COLUMNS; base += FORMULA_BATCH * WG) {
         Cell cells[FORMULA_BATCH];
         UNROLL for (int k = 0; k < FORMULA_BATCH; k++) {
-            int i = base + k * WG;
-            i64 row = w.row + MIN(i / COLUMNS, w.rows - 1);
-            compute(from.in, &bad, row, (w.column + MIN(i % COLUMNS, w.columns - 1)) * V, cells[k].e);
+            u32 i = base + k * WG, down = i / COLUMNS;
+            compute(looking_at(from.in, WHOLE_BATCHES ? down : MIN(down, ROWS - 1)), &bad,
+                    w.row + MIN(down, (u32)w.rows - 1),
+                    (w.column + MIN((int)(i % COLUMNS), w.columns - 1)) * V, cells[k].e);
         }
         UNROLL for (int k = 0; k < FORMULA_BATCH; k++) {
-            if (base + k * WG < CELLS) tile[base + k * WG] = cells[k].word;
+            if (WHOLE_BATCHES || base + k * WG < CELLS) tile[base + k * WG] = cells[k].word;
         }
     }
     report_bad(from.status, bad);
+}
+#elif DIRECT && SOURCE == DENSE
+INLINE void stage_cells(LOCAL CellWord* tile, Source from, Window w) {
+    int team = (u32)ITEM / COLUMNS, column = MIN((int)((u32)ITEM % COLUMNS), w.columns - 1);
+    int left = team < TEAMS ? w.rows - team : 0;
+    i64 at = (w.row + team) * w.width + w.column + column;
+    GLOBAL const Word16* own = (GLOBAL const Word16*)from.x + at;
+    UNROLL for (int down = 0; down < ROWS; down += TEAMS) {
+        if (down < left) COPY_ASYNC(tile + down * COLUMNS + ITEM, own);
+        own += TEAMS * w.width;
+    }
 }
 #else
 INLINE void stage_cells(LOCAL CellWord* tile, Source from, Window w) {
@@ -196,9 +216,9 @@ INLINE Cell cell_at(LOCAL const CellWord* tile, int row, int column) {
     return cell;
 }
 
-// Reduces `count` rows from `first`, taking the j-th as (j + turn) & mask.
-INLINE States fold(LOCAL const CellWord* tile, Window w, int column, int first, int count, int turn,
-                   int mask) {
+// Reduces `count` rows from `first`, `step` apart, taking the j-th as (j + turn) & mask.
+INLINE States fold(LOCAL const CellWord* tile, Window w, int column, int first, int count, int step,
+                   int turn, int mask) {
     Block blocks[V];
     Cell head = cell_at(tile, MIN(first, ROWS - 1), column);
     EACH(v) blocks[v] = new_block(unstage(head.e[v]), count, w.row + first);
@@ -206,8 +226,8 @@ INLINE States fold(LOCAL const CellWord* tile, Window w, int column, int first, 
     // Softmax of 16-bit floats is bound by arithmetic, so find two maxima at a time.
     Vector tops, next;
     UNROLL for (int k = 0; k < V / 2; k++) tops.pairs[k] = 0xff80ff80u;  // -inf
-    for (int j = 0; j < count; j++) {
-        next.word = tile[(first + ((j + turn) & mask)) * COLUMNS + column];
+    UNROLL_SOME for (int j = 0; j < count; j++) {
+        next.word = tile[(first + ((j + turn) & mask) * step) * COLUMNS + column];
         UNROLL for (int k = 0; k < V / 2; k++) {
             asm("max.bf16x2 %0, %0, %1;" : "+r"(tops.pairs[k]) : "r"(next.pairs[k]));
         }
@@ -219,8 +239,8 @@ INLINE States fold(LOCAL const CellWord* tile, Window w, int column, int first, 
 #endif
     EACH_LOOK(look, done) {
         EACH(v) begin_look(&blocks[v], look);
-        for (int j = 0; j < count; j++) {
-            int position = (j + turn) & mask;
+        UNROLL_SOME for (int j = 0; j < count; j++) {
+            int position = ((j + turn) & mask) * step;
             Cell cell = cell_at(tile, first + position, column);
             EACH(v) look_at(&blocks[v], look, unstage(cell.e[v]), position);
         }
@@ -290,7 +310,7 @@ INLINE void total_lower(LOCAL States* tree, LOCAL const CellWord* tile, Window w
         UNROLL for (int j = 0; j < FAN; j++) values[j] = widen(block.e[j]);
         tree[i].e[0] = fold_registers(values, w.row + i * FAN, 0);
 #else
-        tree[i] = fold(tile, w, i % COLUMNS, i / COLUMNS * FAN, FAN, i / COLUMNS, FAN - 1);
+        tree[i] = fold(tile, w, i % COLUMNS, i / COLUMNS * FAN, FAN, 1, i / COLUMNS, FAN - 1);
 #endif
     }
 #endif
@@ -310,7 +330,7 @@ INLINE void total_upper(LOCAL State* tree, int rows) {
 }
 
 INLINE State merge_totals(State state, LOCAL const State* level, int low, int high) {
-    for (int i = low; i < high; i++) state = merge(state, level[i * SCALARS]);
+    UNROLL_SOME for (int i = low; i < high; i++) state = merge(state, level[i * SCALARS]);
     return state;
 }
 
@@ -319,11 +339,15 @@ INLINE State merge_rows(State state, LOCAL const Staged* tile, i64 row, int low,
     Block block = new_block(unstage(tile[MIN(low, ROWS - 1) * SCALARS]), high - low, row + low);
     EACH_LOOK(look, 0) {
         begin_look(&block, look);
-        for (int i = low; i < high; i++) look_at(&block, look, unstage(tile[i * SCALARS]), i - low);
+        UNROLL_SOME for (int i = low; i < high; i++) {
+            look_at(&block, look, unstage(tile[i * SCALARS]), i - low);
+        }
     }
     return merge(state, state_of(&block));
 #else
-    for (int i = low; i < high; i++) state = merge(state, lift(unstage(tile[i * SCALARS]), row + i));
+    UNROLL_SOME for (int i = low; i < high; i++) {
+        state = merge(state, lift(unstage(tile[i * SCALARS]), row + i));
+    }
     return state;
 #endif
 }
@@ -342,9 +366,6 @@ INLINE State reduce_long(LOCAL const Staged* tile, LOCAL const State* tree, i64 
     state = merge_totals(state, tree, first, last);
     return merge_rows(state, tile, row, last * FAN, high);
 }
-
-// The work-items form TEAMS teams, each of which takes one sequence at a time.
-#define TEAMS (WG / COLUMNS)
 
 typedef struct {
     i64 begin, end;
