@@ -4,30 +4,34 @@ typedef WORD(BYTES) Bits;
 
 #if WIDE
 typedef u64 Key;
-typedef struct {
-    u64 key, row;
+typedef i64 Count;
+#else
+typedef u32 Key;
+typedef u32 Count;
+#endif
+
+// Of one u64, a compiler would make each exchange a minimum and a maximum, and compare for each.
+typedef struct ALIGNED(8) {
+    Key row, key;
 } Item;
+
 INLINE Item item_of(Key key, i64 row) {
     Item item;
     item.key = key;
-    item.row = (u64)row;
+    item.row = (Key)row;
     return item;
 }
-#define KEY_IN(item) ((item).key)
-#define ROW_IN(item) ((i64)(item).row)
-INLINE bool before(Item a, Item b) { return a.key < b.key || (a.key == b.key && a.row < b.row); }
+
+INLINE bool before(Item a, Item b) {
+    if (WIDE) return a.key < b.key || (a.key == b.key && a.row < b.row);
+    return ((u64)a.key << 32 | a.row) < ((u64)b.key << 32 | b.row);
+}
+
 INLINE Item either(bool first, Item a, Item b) {
     return item_of(first ? a.key : b.key, (i64)(first ? a.row : b.row));
 }
-#else
-typedef u32 Key;
-typedef u64 Item;
-#define item_of(key, row) ((u64)(key) << 32 | (u32)(row))
-#define KEY_IN(item) ((Key)((item) >> 32))
-#define ROW_IN(item) ((i64)(u32)(item))
-#define before(a, b) ((a) < (b))
-#define either(first, a, b) ((first) ? (a) : (b))
-#endif
+
+#define LAST_ITEM item_of(~(Key)0, -1)
 
 // One kernel serves all dtypes of a size. `sign` is that bit if there is one, and `infinity` is 0
 // for integers. Both zeros get the key `sign`, and all NaNs the greatest.

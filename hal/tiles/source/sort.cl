@@ -23,18 +23,18 @@ INLINE int start_of(LOCAL const Layout* layout, int row) {
 
 // `pieces` has `rows` items for each column. `counts` gets a 0 for each pass.
 KERNEL sort_tiles(OUTPUTS, IN(offsets), IN(plan), OUT(pieces), OUT(counts), OPTIONS, i64 rows,
-                  i64 sequences, i64 tiles, i64 passes) {
+                  i64 sequences, i64 tiles, i64 whole, i64 passes) {
     READS(Bits, x);
     READS(i64, offsets);
     READS(Cut, plan);
     WRITES(Item, pieces);
-    SHARED Item items[TILE];
+    SHARED Item items[TILE + 3];  // counting reads beyond a sequence
     SHARED Layout layout;
     i64 tile = width == 1 ? GROUP : GROUP / width, column = GROUP - tile * width;
     Cut above = cut_at(plan, tile, tiles, sequences, rows);
     Cut below = cut_at(plan, tile + 1, tiles, sequences, rows);
     i64 top = tile * STRIDE, bottom = top + STRIDE;
-    bool cut_above = is_cut(above, top), cut_below = is_cut(below, bottom);
+    bool cut_above = is_cut(above, top, whole), cut_below = is_cut(below, bottom, whole);
     if (!cut_above) top = above.end;
     if (!cut_below) bottom = below.end;
     int size = (int)(bottom - top), limit = k ? (int)MIN(k, TILE) : TILE;
@@ -42,15 +42,20 @@ KERNEL sort_tiles(OUTPUTS, IN(offsets), IN(plan), OUT(pieces), OUT(counts), OPTI
     int tail = cut_below ? (int)MAX(below.begin - top, head) : size;
 
     for (int i = ITEM; GROUP == 0 && i < passes; i += WG) AT(u32, counts)[i] = 0;
-    for (int i = ITEM; i < MARKS; i += WG) layout.marks[i] = 0;
+    for (u32 i = ITEM; i < MARKS; i += WG) layout.marks[i] = 0;
     if (ITEM == 0) layout.has_long = 0;
+    for (u32 i = ITEM; i < 3; i += WG) items[TILE + i] = LAST_ITEM;
     Item mine[RUN];
+    Bits values[RUN];
+    i64 at = (top + ITEM) * width + column;
     OWN(j) {
-        i64 row = MIN(top + j * WG + ITEM, rows - 1);
-        Key key = key_of(x[row * width + column], (Key)sign, (Key)infinity) ^ (Key)flip;
-        mine[j] = item_of(key, row);
+        values[j] = j * WG + ITEM < size ? x[at] : 0;
+        at += WG * width;
     }
-    OWN(j) items[j * WG + ITEM] = mine[j];
+    OWN(j) {
+        Key key = key_of(values[j], (Key)sign, (Key)infinity) ^ (Key)flip;
+        items[j * WG + ITEM] = mine[j] = item_of(key, top + j * WG + ITEM);
+    }
     BARRIER;
     if (ITEM == 0 && head) mark(&layout, 0, head);
     for (i64 s = above.first + ITEM; s < below.first; s += WG) {
@@ -86,7 +91,10 @@ KERNEL sort_tiles(OUTPUTS, IN(offsets), IN(plan), OUT(pieces), OUT(counts), OPTI
         OWN(j) {
             int row = j * WG + ITEM, start = row < size ? start_of(&layout, row) : row;
             int end = row < size ? layout.ends[start] : row, place = start;
-            for (int i = start; i < end; i++) place += before(items[i], mine[j]);
+            UNROLL_NONE for (int i = start; i < end; i += 4) {
+                int left = end - i;
+                FOUR(u) place += (u < left) & before(items[i + u], mine[j]);
+            }
             targets[j] = place;
         }
     }
@@ -96,17 +104,17 @@ KERNEL sort_tiles(OUTPUTS, IN(offsets), IN(plan), OUT(pieces), OUT(counts), OPTI
 
     // Of two neighbouring runs, only the sequence that lies in both has to move.
     for (int level = 0; merges && RUN << level < size; level++) {
-        int run = RUN << level, middle = (ITEM >> level | 1) * run, from = 0, to = 0;
+        int run = RUN << level, middle = (ITEM >> level | 1) * run, from = 0, count = 0;
         if (middle < size) {
             int start = start_of(&layout, middle), a = MAX(start, middle - run);
             int a_count = MIN(middle - a, limit);
             int b_count = MIN(MIN((int)layout.ends[start] - middle, run), limit);
-            from = MAX(a - own, 0);
-            to = a_count ? MIN(a + MIN(a_count + b_count, limit) - own, RUN) : 0;
-            if (from < to) merge(items, a, a_count, middle, b_count, own - a, from, mine);
+            from = MAX(a, own);
+            count = a_count ? MIN(a + MIN(a_count + b_count, limit), own + RUN) - from : 0;
+            if (count > 0) merge(items, a, a_count, middle, b_count, from - a, mine);
         }
         BARRIER;
-        OWN(j) if (j >= from && j < to) items[own + j] = mine[j];
+        OWN(j) if (j < count) items[from + j] = mine[j];
         BARRIER;
     }
 
