@@ -10,8 +10,8 @@ import numpy as np
 
 from hal.dtypes import BOOL, BYTE, FLOATS, INT64, DType
 from hal.ir.records import Rows, Sequence, State
-from hal.ir.reducers import REDUCERS, multiplied, scaled, split
-from hal.ir.scalars import Expr, constant, evaluate, variable, where
+from hal.ir.reducers import REDUCERS, multiplied, split
+from hal.ir.scalars import Expr, clip, constant, evaluate, variable, where
 
 SCANS = {mode: mode for mode in ("sum", "prod", "max", "min", "logsumexp")}
 SCANS["softmax"] = "logsumexp"
@@ -86,8 +86,21 @@ def _recurrence(real: DType) -> Scan:
     start = constant(1, real), constant(0, f"i{real.itemsize}"), initial
     s, a, b = (_state(prefix, start) for prefix in "sab")
     step = *multiplied(s, split(factor)), factor * s[2] + x
-    combine = *multiplied(a, b), scaled(*multiplied(b, split(a[2]))) + b[2]
+    combine = *multiplied(a, b), _times(a[2], b[0], b[1]) + b[2]
     return Scan(real, start, step, (*start[:2], step[2]), combine, s[2:])
+
+
+def _times(value: Expr, mantissa: Expr, power: Expr) -> Expr:
+    """value * mantissa * 2**power, by three factors that a float can hold.
+
+    They do not depend on `value`, so a chain of merges waits only for the products.
+    """
+    info = np.finfo(value.dtype)
+    for first in (True, False, False):
+        step = clip(power, 8 - info.maxexp, info.maxexp - 8)
+        factor = (step + (info.maxexp - 1) << info.nmant).view(value.dtype)
+        value, power = value * (factor * mantissa if first else factor), power - step
+    return value
 
 
 def _state(prefix: str, like: State) -> State:

@@ -176,13 +176,14 @@ def scan(program: ir.Scan) -> str:
         _fields(f"{struct}.", (f"{prefix}{i}" for i in names))
         for struct, prefix in (("state", "s"), ("a", "a"), ("b", "b"))
     )
-    step = "step_on(State state, ACC x, ACC factor, i64 row)"
+    row = "State state, ACC x, ACC factor, i64 row"
     return "".join(
         [
             _struct("State", program.start),
             _struct("Result", program.outputs),
             _making("State", "start(ACC initial)", program.start, {}),
-            _making("State", step, program.step, state),
+            _making("State", f"step_on({row})", program.step, state),
+            _making("State", f"advance({row})", program.advance, state),
             _making("State", "merge(State a, State b)", program.combine, a | b),
             _making("Result", "finish(State state, ACC x)", program.outputs, state),
         ]

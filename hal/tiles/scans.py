@@ -12,8 +12,9 @@ from hal.tiles.device import Device, Launch
 from hal.tiles.elements import DType, bits_of, c_type, element_macros
 from hal.tiles.plans import tile_plan
 
-_MOST_GROUPS = 2048  # a few waves of a GPU's; each may read the totals of all before it
-_MOST_COLUMNS = 32  # of a slice: a cache line of float32
+_MOST_GROUPS = 4096  # a few waves of a GPU's; each may read the totals of all before it
+_MOST_COLUMNS = 128  # of a slice. Groups drift apart, so narrower ones would read at random
+_NARROW = 4  # columns
 _LOCAL_BYTES = 24 << 10  # so that this never limits the groups of a multiprocessor
 
 
@@ -39,7 +40,8 @@ def scan_rows(
         device.variants["scan", key] = _variant(device, *key)
     launch, tile_rows, state_bytes = device.variants["scan", key]
     tiles, slices = -(-rows // tile_rows), -(-width // columns)
-    stripe_tiles = -(-tiles // max(_MOST_GROUPS // slices, 1))
+    groups = _MOST_GROUPS // (1 if columns <= _NARROW else 2 if columns < _MOST_COLUMNS else 4)
+    stripe_tiles = -(-tiles // max(groups // slices, 1))
     stripes = -(-tiles // stripe_tiles)
     plan = tile_plan(context, offsets, tiles, tile_rows)
     totals = scratch(context, (stripes * width * state_bytes,), np.uint8) if stripes > 1 else None
@@ -65,6 +67,8 @@ def _variant(
 ) -> tuple[Launch, int, int]:
     """The kernel, and its rows in a tile and bytes in a state."""
     program, group = ir.scanning(mode, dtype, indexed), device.group_limit
+    if columns <= _NARROW:  # many lanes would wait long for each other's merges
+        group = min(group, 64 if mode == "recur" else 128)
     lanes, state_bytes = group // columns, rendering.size_of(program.start)
     line = 1 << lanes.bit_length() // 2
     states = (group + group // line + columns) * (state_bytes + 1) + 4 * lanes
@@ -80,6 +84,7 @@ def _variant(
         LINE=line,
         RUN=run,
         EXACT_WIDTH=exact_width,
+        ADVANCES=program.advance is not program.step,
         RESUMES=resumes,
         VARIES=varies,
         INDEXED=indexed,

@@ -2,6 +2,7 @@
 //
 //   State, Result   what it keeps of one column, and what it gives for a row
 //   start, step_on  the state before any row, and after one more
+//   advance         `step_on` for a state that reaches back to its sequence's first row
 //   merge           the state of two runs of rows, in their order
 //   finish          the Result of a state
 //
@@ -101,10 +102,13 @@ KERNEL scan_tiles(IN(x), IN(a), IN(initial), IN(offsets), IN(plan), OUT(totals),
         u32 mine = heads[lane];
         State total = start(0);
         if (has_rows) {
+            State through = total;  // if no sequence begins here
             UNROLL for (int j = 0; j < RUN; j++) {
                 ENTER(total, j)
-                total = step_on(total, cells[own], FACTOR(own), row);
+                total = advance(total, cells[own], FACTOR(own), row);
+                through = step_on(through, cells[own], FACTOR(own), row);
             }
+            if (ADVANCES && !mine) total = through;
         } else if (inside) {
             i64 from = earliest + lane * share, to = MIN(from + share, stripe);
             for (i64 i = from; i < to; i++) total = merge(total, totals[i * width + column]);
@@ -140,13 +144,13 @@ KERNEL scan_tiles(IN(x), IN(a), IN(initial), IN(offsets), IN(plan), OUT(totals),
             whole = fresh_lines[line * COLUMNS + side];
         }
         if (!whole) state = merge(carries[side], state);
-        carry = merge(state, total);
-        if (mine) carry = total;
+        carry = total;
+        if (lane == LANES - 1 && !mine) carry = merge(state, total);
         if (has_rows && finishes) {
             UNROLL for (int j = 0; j < RUN; j++) {
                 ENTER(state, j)
                 State shown = state;
-                state = step_on(state, cells[own], FACTOR(own), row);
+                state = advance(state, cells[own], FACTOR(own), row);
                 if (!exclusive) shown = state;
                 Result result = finish(shown, cells[own]);
                 cells[own] = result.s0;
