@@ -529,7 +529,10 @@ def count_offsets(
     ways to choose `n` rows, and "product" the length times that in the offsets `other`.
 
     "slices" counts `ends` rows from row `starts` of a sequence of `other`, or the most if they are
-    not all in it, and `firsts` gets that row's number. All tensors are int64, and may be empty.
+    not all in it, and `firsts` gets that row's number. "picked" counts the rows of sequence `ends`
+    of the `n` > 0 in `other`, or the most if there is none such, and `firsts` gets its first row.
+
+    All tensors are int64, and may be empty.
     """
 
 

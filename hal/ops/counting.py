@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hal.capturing import recorder
 from hal.data.creation import tensor
 from hal.data.indices import Indices, in_pieces
 from hal.data.lod import NO_LOD
@@ -19,6 +20,8 @@ from hal.kernels.signatures import MOST_COUNTED
 from hal.memory.span import rows_of, view_of
 from hal.ops import unseen
 from hal.ops.call import Call
+from hal.runtime.place import HOST, Place
+from hal.transfers import copies
 
 
 def bounds(call: Call, level: Indices) -> tuple[Tensor, Tensor]:
@@ -45,7 +48,10 @@ def offsets(
 
 def total(offsets: Tensor) -> int:
     """Waits."""
-    return int(rows_of(offsets, offsets.size - 1, offsets.size).numpy()[0])
+    last, place = rows_of(offsets, offsets.size - 1, offsets.size), offsets.place
+    if not (place.is_host or place.pinned is Place(HOST) or recorder.get() is not None):
+        last = copies.copy_to(last, place.pinned)  # queued now, while the device is still busy
+    return int(last.numpy()[0])
 
 
 def awaited(call: Call, offsets: Tensor) -> Snapshot:
@@ -100,6 +106,16 @@ def sliced(call: Call, level: Indices, starts: Any, lengths: Any) -> tuple[Indic
     ranges = widened(call, starts), widened(call, lengths)
     firsts = unseen.new(call, level.extent()[0])
     edges = offsets(call, *ranges, "slices", other=level.on(call.place), firsts=firsts)
+    return (Snapshot(edges, rows), firsts) if (rows := total(edges)) < MOST_COUNTED else None
+
+
+def picked(call: Call, level: Indices, ids: Tensor) -> tuple[Indices, Tensor] | None:
+    """The offsets of the sequences with these int64 numbers, and their first rows.
+
+    None if there is no such sequence, or the sum is beyond all memory.
+    """
+    firsts, count = unseen.new(call, ids.size), level.extent()[0]
+    edges = offsets(call, None, ids, "picked", count, other=level.on(call.place), firsts=firsts)
     return (Snapshot(edges, rows), firsts) if (rows := total(edges)) < MOST_COUNTED else None
 
 

@@ -175,6 +175,9 @@ def sequence_select(x: Tensor, ids: Tensor) -> Tensor:
     if not levels:
         return take(call, x, flat_ids(call, picks, len(x)))
     call.level = levels[0]
+    plain = len(levels) == 1 and picks.size and picks.dtype == INT64
+    if plain and (found := counting.picked(call, levels[0], picks)):
+        return _copy(call, found[1], found[0], from_levels([found[0]]))
     starts, ends = (take(call, side, picks) for side in counting.bounds(call, levels[0]))
     if levels[1:]:
         _deep_copies_must_fit(call, starts, ends, levels[1:])

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hal.plugin import Tensor, scratch
+from hal.plugin import Tensor, scratch, signatures
 from hal.tiles.device import Device, Launch
 
-_KINDS = ("clipped", "combinations", "product", "slices")  # these two as in the source
+_KINDS = ("clipped", "combinations", "product", "slices", "picked")  # these two as in the source
 _TURNS = 7
 _MOST_GROUPS = 2048  # each reads the totals of those before it
 
@@ -28,12 +28,19 @@ def count_offsets(
     count = max(ends.size, 1)
     run = -(-count // (tile * _MOST_GROUPS)) * tile
     groups = -(-count // run)
-    tensors = (starts, ends, other, scratch(context, (groups,), np.int64), firsts, out)
-    given = int(starts is not None), int(firsts is not None)
-    sizes = (ends.size, _KINDS.index(kind), n, *given, run)
-    if groups > 1:
-        launch(context, groups - 1, tensors, (*sizes, 0))
-    launch(context, groups, tensors, (*sizes, 1))
+    totals = scratch(context, (groups,), np.int64)
+
+    def count_into(to: Tensor, groups: int, firsts: Tensor | None, finishes: int) -> None:
+        given = int(starts is not None), int(firsts is not None)
+        sizes = (ends.size, _KINDS.index(kind), n, *given, run, finishes)
+        launch(context, groups, (starts, ends, other, totals, firsts, to), sizes)
+
+    if kind == "picked":
+        count_into(counts := scratch(context, ends.shape, np.int64), groups, firsts, 0)
+        ends, kind, n, firsts = counts, "clipped", signatures.MOST_COUNTED, None
+    elif groups > 1:
+        count_into(out, groups - 1, None, 0)
+    count_into(out, groups, firsts, 1)
 
 
 def number_tuples(

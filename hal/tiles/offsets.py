@@ -8,7 +8,7 @@ import numpy as np
 
 from hal.plugin import Tensor, scratch
 from hal.tiles.device import Device, Launch
-from hal.tiles.elements import c_type
+from hal.tiles.elements import WORD, c_type
 
 _COUNTS, _COPIED_ROWS, _SET_BITS = range(3)  # as in source/offsets.cl
 _MOST_GROUPS = 2048  # of a running sum: each reads the totals of those before it
@@ -43,8 +43,12 @@ def mark_kept(
     lengths: Tensor | None,
     out: Tensor,
 ) -> None:
-    mark = _kernel(context.device, "mark_rows", c_type(x.dtype))
-    mark(context, x.size // _tile(context.device) + 1, (x, tokens, marks), (x.size, tokens.size))
+    device: Device = context.device
+    if tokens.nbytes == 1 and not device.position(x) % WORD:
+        _each(context, "mark_bytes", marks.size, (x, tokens, marks), (x.size,))
+    else:
+        mark = _kernel(device, "mark_rows", c_type(x.dtype))
+        mark(context, x.size // _tile(device) + 1, (x, tokens, marks), (x.size, tokens.size))
     _running_sums(context, marks, _SET_BITS, None, before)
     sizes = (out.size - 1, 0 if lengths is None else lengths.dtype.itemsize)
     _each(context, "shrink_offsets", out.size - 1, (offsets, marks, before, lengths, out), sizes)
@@ -83,7 +87,7 @@ def _tile(device: Device) -> int:
 def _kernel(device: Device, name: str, id_type: str = "i64") -> Launch:
     launch: Launch | None = device.variants.get((name, id_type))
     if launch is None:
-        erases = name in ("mark_rows", "shrink_offsets", "keep_rows")
+        erases = name in ("mark_rows", "mark_bytes", "shrink_offsets", "keep_rows")
         launch = device.variants[name, id_type] = device.kernel(
             name,
             ["erase"] if erases else ["scan", "offsets"],

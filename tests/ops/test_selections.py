@@ -102,11 +102,19 @@ def test_combinations_are_counted_exactly_up_to_the_limit(place, n):
         assert counted(place, [length], None, None, "combinations", n) == [0, most]
 
 
+@pytest.mark.parametrize("bad", [-1, 3, 2**62])
+def test_a_sequence_that_is_picked_must_be_there(place, bad):
+    found = counted(place, [2, 0, 1, bad, 0], None, [0, 4, 4, 9], "picked", 3)
+    assert found == [0, 5, 9, 9, *[signatures.MOST_COUNTED] * 2]
+
+
 def test_offsets_of_many_tiles_add_up(place, monkeypatch):
     monkeypatch.setattr("hal.tiles.counting._MOST_GROUPS", 5)
     lengths = np.arange(140_000) % 7
     found = counted(place, lengths.tolist(), None, None, "clipped", 4)
     np.testing.assert_array_equal(np.diff(found), lengths.clip(max=4))
+    found = counted(place, lengths.tolist(), None, [n * n for n in range(8)], "picked", 7)
+    np.testing.assert_array_equal(np.diff(found), 2 * lengths + 1)
 
 
 @pytest.mark.parametrize("bad", [(-1, 1), (1, -1), (2, 2), (2**63 - 1, 2), (-(2**63), 1)])

@@ -84,6 +84,9 @@ def _counted(a: _Counts, i: Value) -> tuple[Value, Value, Value]:
     if a.kind == "slices":
         first = a.other[i] + start
         return end, ((start | end) >= 0) & (end <= a.other[i + 1] - first), first
+    if a.kind == "picked":
+        picked = minimum(maximum(end, 0), a.n - 1)
+        return a.other[picked + 1] - a.other[picked], (end >= 0) & (end < a.n), a.other[picked]
     length = maximum(end - start, 0)
     if a.kind == "product":
         count = _times(length, a.other[i + 1] - a.other[i])

@@ -4,6 +4,7 @@
 #define COMBINATIONS 1
 #define PRODUCT 2
 #define SLICES 3
+#define PICKED 4
 
 #define MOST ((i64)1 << 50)  // counts stop here, so 2048 of them can be added
 #define TURNS 7              // odd, which spreads the work-items over the banks
@@ -24,8 +25,49 @@ INLINE i64 ways(i64 length, i64 n) {
     return MIN(count, MOST);
 }
 
-// A group takes `run` sequences, a tile at a time. Without `finishes` it only leaves its total.
-// With it, the turn before the first adds up the totals of the groups before.
+// The counts of the work-item's sequences from `top` on, and their first rows. Each kind has its
+// own loop, without branches, so that the loads overlap.
+INLINE void count_some(GLOBAL const i64* starts, GLOBAL const i64* ends, GLOBAL const i64* other,
+                       i64 kind, i64 n, bool has_starts, i64 top, i64 last, i64* counts,
+                       u64* firsts) {
+    if (kind == SLICES) {
+        UNROLL for (int k = 0; k < TURNS; k++) {
+            i64 i = MIN(top + k * WG, last), skip = starts[i], count = ends[i];
+            i64 begin = other[i], room = other[i + 1] - begin;
+            counts[k] = ((skip | count) < 0) | (count > room - MAX(skip, 0)) ? MOST : count;
+            firsts[k] = (u64)begin + (u64)skip;
+        }
+    } else if (kind == PICKED) {
+        UNROLL for (int k = 0; k < TURNS; k++) {
+            i64 id = ends[MIN(top + k * WG, last)], i = (u64)id < (u64)n ? id : 0;
+            i64 begin = other[i], count = other[i + 1] - begin;
+            counts[k] = i == id ? count : MOST;
+            firsts[k] = begin;
+        }
+    } else {
+        UNROLL for (int k = 0; k < TURNS; k++) {
+            i64 i = MIN(top + k * WG, last), end = ends[i];
+            counts[k] = end - (has_starts ? starts[i] : 0);
+            firsts[k] = end;
+        }
+        UNROLL for (int k = 0; k < TURNS; k++) {
+            i64 i = MIN(top + k * WG, last), count = counts[k];
+            if (count < 0) {
+                count = MOST;
+            } else if (kind == PRODUCT) {
+                count = times(count, other[i + 1] - other[i]);
+            } else {
+                count = kind == CLIPPED ? MIN(count, n) : ways(count, n);
+            }
+            counts[k] = count;
+            firsts[k] -= count;
+        }
+    }
+}
+
+// A group takes `run` sequences, a tile at a time. Without `finishes` it only leaves its total,
+// and of PICKED sequences the counts, as those are slow to find again. With it, the turn before the
+// first adds up the totals of the groups before.
 KERNEL count_tiles(IN(starts), IN(ends), IN(other), OUT(totals), OUT(firsts), OUT(out),
                    i64 sequences, i64 kind, i64 n, i64 has_starts, i64 has_firsts, i64 run,
                    i64 finishes) {
@@ -37,30 +79,19 @@ KERNEL count_tiles(IN(starts), IN(ends), IN(other), OUT(totals), OUT(firsts), OU
     SHARED Scan scan;
     SHARED i64 cells[TILE], reached;
     i64 first = GROUP * run, stop = MIN(first + run, sequences), base = 0;
-    bool subtracts = has_starts && kind != SLICES;
-    for (i64 top = first - (finishes && GROUP ? TILE : 0); top < stop; top += TILE) {
-        UNROLL for (int k = 0; k < TURNS; k++) {  // so that the loads overlap
-            i64 i = top + k * WG + ITEM, length = 0;
-            if (top >= first && i < stop) length = ends[i] - (subtracts ? starts[i] : 0);
-            cells[k * WG + ITEM] = length;
-        }
-        for (int k = 0; k < TURNS; k++) {
-            i64 i = top + k * WG + ITEM, count = cells[k * WG + ITEM];
-            if (top < first || i >= stop) break;
-            if (count < 0) {
-                count = MOST;
-            } else if (kind == SLICES) {
-                if (starts[i] < 0 || count > other[i + 1] - other[i] - starts[i]) count = MOST;
-            } else if (kind == PRODUCT) {
-                count = times(count, other[i + 1] - other[i]);
-            } else {
-                count = kind == CLIPPED ? MIN(count, n) : ways(count, n);
+    i64 stride = finishes ? TILE : run;
+    for (i64 top = first - (finishes && GROUP ? TILE : 0); top < stop; top += stride) {
+        UNROLL for (int k = 0; k < TURNS; k++) cells[k * WG + ITEM] = 0;
+        for (i64 at = MAX(top, first) + ITEM; at < MIN(top + stride, stop); at += TILE) {
+            i64 counts[TURNS];
+            u64 rows[TURNS];
+            count_some(starts, ends, other, kind, n, has_starts, at, stop - 1, counts, rows);
+            UNROLL for (int k = 0; k < TURNS; k++) {
+                if (at + k * WG >= stop) continue;
+                if (has_firsts) AT(u64, firsts)[at + k * WG] = rows[k];
+                if (kind == PICKED) out[at + k * WG] = counts[k];
+                cells[k * WG + ITEM] = MIN(cells[k * WG + ITEM] + MIN(counts[k], MOST), MOST);
             }
-            if (has_firsts && finishes) {
-                u64 from = kind == SLICES ? other[i] : ends[i];
-                AT(u64, firsts)[i] = from + (kind == SLICES ? starts[i] : -count);
-            }
-            cells[k * WG + ITEM] = MIN(count, MOST);
         }
         BARRIER;
         i64 mine = 0;

@@ -37,6 +37,24 @@ KERNEL mark_rows(IN(x), IN(tokens), OUT(marks), i64 rows, i64 count) {
     }
 }
 
+// The same for aligned bytes and one token, as in a mask. A work-item makes a word.
+KERNEL mark_bytes(IN(x), IN(tokens), OUT(marks), i64 rows) {
+    i64 word = GROUP * WG + ITEM, left = rows - word * 32;
+    u8 token = *AT(const u8, tokens);
+    u32 bits = 0;
+    if (left >= 32) {
+        union {
+            Word16 words[2];
+            u8 e[32];
+        } bytes;
+        UNROLL for (int k = 0; k < 2; k++) bytes.words[k] = AT(const Word16, x)[2 * word + k];
+        UNROLL for (int j = 0; j < 32; j++) bits |= (u32)(bytes.e[j] != token) << j;
+    } else {
+        for (int j = 0; j < left; j++) bits |= (u32)(AT(const u8, x)[word * 32 + j] != token) << j;
+    }
+    if (left >= 0) AT(u32, marks)[word] = bits;
+}
+
 // A length has `size` bytes: 2 or 8, or 0 if none is wanted.
 KERNEL shrink_offsets(IN(offsets), IN(marks), IN(before), OUT(lengths), OUT(out), i64 sequences,
                       i64 size) {
