@@ -61,7 +61,7 @@ class Ids(NamedTuple):
             position = ((values < 0) | (values >= self.limit)).argmax()
             raise IndexError(
                 f"id {values[position]} at position {position} is out of range: "
-                f"ids must be from 0 to {self.limit - 1}, as there are {self.limit} rows"
+                f"ids must be from 0 to {self.limit - 1}"
             )
 
 
