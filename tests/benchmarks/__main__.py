@@ -8,6 +8,7 @@ from pathlib import Path
 import embedding
 import fusion
 import grid
+import latency
 import operators
 import products
 import replays
@@ -37,6 +38,7 @@ OTHERS = {
     "products": products.run,
     "fusion": fusion.run,
     "sorting": sorting.run,
+    "latency": latency.run,
     "replays": replays.run,
     "training": training.run,
     "files": run_files,

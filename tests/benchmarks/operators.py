@@ -105,14 +105,16 @@ def moving(work, place):
     skipped = work.lengths // 4
     kept = work.lengths - skipped
     starts = np.cumsum(kept) - kept
-    yield (
-        "slice",
-        Case(
-            lambda: ops.sequence_slice(x, skipped, kept),
-            int(kept.sum()) * work.row_bytes,
-            lambda i, start, rows: (starts[i], rows[skipped[i] :]),
-        ),
-    )
+    there = [hal.tensor(counts, place=place) for counts in (skipped, kept)]
+    for name, cuts in (("slice", there), ("slice by host counts", (skipped, kept))):
+        yield (
+            name,
+            Case(
+                lambda cuts=cuts: ops.sequence_slice(x, *cuts),
+                int(kept.sum()) * work.row_bytes + skipped.nbytes + kept.nbytes,
+                lambda i, start, rows: (starts[i], rows[skipped[i] :]),
+            ),
+        )
     rank = np.argsort(np.argsort(-work.lengths, kind="stable"))
     yield (
         "to batch",
@@ -206,14 +208,16 @@ def tokens(work, place):
 
     yield "enumerate", Case(lambda: ops.sequence_enumerate(ids, 2), ids.nbytes, pairs)
     yield "erase", Case(lambda: ops.sequence_erase(ids, erased), ids.nbytes, kept)
-    yield (
-        "mask",
-        Case(
-            lambda: ops.sequence_mask(work.lengths, place=place),
-            0,
-            lambda i, start, rows: (i, np.arange(work.longest)[None] < len(rows)),
-        ),
-    )
+    there = hal.tensor(work.lengths, place=place)
+    for name, lengths in (("mask", there), ("mask by host counts", work.lengths)):
+        yield (
+            name,
+            Case(
+                lambda lengths=lengths: ops.sequence_mask(lengths, work.longest, place=place),
+                0,
+                lambda i, start, rows: (i, np.arange(work.longest)[None] < len(rows)),
+            ),
+        )
     zeros = hal.zeros((work.count, 256), "float32", place)
     ones = hal.full((work.rows,), 1, "float32", place)
     yield (

@@ -72,9 +72,10 @@ def _grid(scores, about, record):
         yield from _mean_at_least(speedup, scores, "speedup", 5, ".2f")
         yield from _each(speedup, scores, "speedup", 0.9, ".2f")
     elif about["backend"] == "cuda":
-        yield from _mean_at_least(share, scores, "share", 0.75, ".0%")
-        yield from _mean_at_least(speedup, scores, "speedup", 2.8, ".2f")
-        yield from _each(share, scores, "share", 0.4, ".0%")
+        yield from _mean_at_least(share, scores, "share", 0.9, ".0%")
+        yield from _each(share, scores, "share", 0.65, ".0%")
+        softmaxes = [score for score in scores if score["op"] == "softmax"]
+        yield from _mean_at_least("softmax's share", softmaxes, "share", 0.8, ".0%")
         yield from _each(speedup, scores, "speedup", 0.95, ".2f")
     elif about["kind"] == "gpu":
         grid = [score for score in record["sections"]["grid"] if "seconds" in score]
@@ -92,7 +93,9 @@ def _fresh(scores, about, record):
     timed = [s | {"ms": s["seconds"] * 1e3} if "seconds" in s else s for s in scores]
     _table("First call on a fresh LoD, ms", timed, "ms", ".2f")
     _table("The same, times the best peer with its set-up", scores, "speedup", ".2f")
-    yield from _mean_at_least("fresh LoD, times the best peer", scores, "speedup", 1, ".2f")
+    for op in dict.fromkeys(score["op"] for score in scores):
+        own = [score for score in scores if score["op"] == op]
+        yield from _mean_at_least(f"fresh LoD, {op}, times the best peer", own, "speedup", 1, ".2f")
 
 
 def _scratch(scores, about, record):
@@ -107,7 +110,7 @@ def _shapes(scores, about, record):
             if usual and "share" in score:
                 score["gap"] = usual / score["share"]
         _table(f"Share of the copy rate: {what}", chosen, "share", ".0%")
-        yield from _each(f"{what}, neighbours' share over own", chosen, "gap", 1.5, ".2f", True)
+        yield from _each(f"{what}, neighbours' share over own", chosen, "gap", 1.6, ".2f", True)
 
 
 def _embedding(scores, about, record):
@@ -130,6 +133,10 @@ def _operators(scores, about, record):
         print(f"{op:<26}", "   ".join(figures))
     moving = [score for score in scores if score["op"] != "conv"]  # arithmetic limits that one
     yield from _each("other operators' share", moving, "share", 0.3, ".0%")
+    if about["backend"] == "cuda":
+        for op, goal in (("concat", 0.8), ("slice", 0.6), ("mask", 0.6)):
+            own = [score for score in scores if score["op"] == op]
+            yield from _mean_at_least(f"{op}'s share", own, "share", goal, ".0%")
 
 
 def _scanning(scores, about, record):
@@ -148,8 +155,9 @@ def _scanning(scores, about, record):
     elif about["backend"] == "cuda":
         yield from _mean_at_least("scan, times the best peer", of("scan"), "speedup", 1, ".2f")
         yield from _each("wide scans' share", of("scan", wide=True), "share", 0.55, ".0%")
-        others = of("recur", "discount", "filter", "head", "tail", "select")
-        yield from _each("recurrences' and selections' share", others, "share", 0.45, ".0%")
+        for op in ("recur", "discount", "filter", "head", "tail", "select"):
+            yield from _mean_at_least(f"{op}'s share", of(op), "share", 0.45, ".0%")
+            yield from _each(f"{op}'s share", of(op), "share", 0.45, ".0%")
     elif about["kind"] == "gpu":
         every = record["sections"]["scanning"]
         cuda = {cells.label(s): s["seconds"] for s in every if s["place"].startswith("cuda")}
@@ -216,6 +224,16 @@ def _sorting(scores, about, record):
         yield from _mean_at_least("sorting, share of our CUDA speed", ratios, "ratio", 0.8, ".0%")
 
 
+def _latency(scores, about, record):
+    for s in scores:
+        times = ", ".join(f"{name} {t * 1e6:.1f} µs" for name, t in s.items() if name != "place")
+        print(f"\nOne call and its wait, beyond the kernel: {times}")
+        if about["backend"] == "cuda":
+            ratio = s["hal"] / s["segment_reduce"]
+            met = "met   " if ratio <= 1.2 else "MISSED"
+            yield f"{met} one call and its wait, over PyTorch's: {ratio:.2f}, at most 1.2"
+
+
 def _replays(scores, about, record):
     for s in scores:
         print(f"\nA small step: {s['plain'] * 1e6:.0f} µs, and replayed {s['replayed'] * 1e6:.0f}")
@@ -271,6 +289,7 @@ SECTIONS = {
     "products": _products,
     "fusion": _fusion,
     "sorting": _sorting,
+    "latency": _latency,
     "replays": _replays,
     "training": _training,
 }

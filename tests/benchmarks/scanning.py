@@ -43,6 +43,21 @@ class Job:
         lengths = self.work.lengths.clip(max=_MOST_PAIRED)
         return lengths[: (lengths * (lengths - 1) // 2).cumsum().searchsorted(self.work.rows // 4)]
 
+    def unwanted_bytes(self, op):
+        """Of the dropped rows that share a sector with a kept one, and so are read with it."""
+        work = self.work
+        if op == "filter":
+            kept = self.mask
+        elif op in ("head", "tail"):
+            positions = np.arange(work.rows) - np.repeat(work.offsets[:-1], work.lengths)
+            if op == "tail":
+                positions = np.repeat(work.lengths - 1, work.lengths) - positions
+            kept = positions < self.n
+        else:
+            return 0
+        sectors = np.count_nonzero(np.packbits(kept))  # of 32 bytes, or 8 rows
+        return max(32 * int(sectors) - 4 * int(np.count_nonzero(kept)), 0)
+
     def sample(self, op):
         count = len(self.paired)
         return range(0, count, count // 16 + 1) if op == "pairs" else self.work.sample
@@ -94,7 +109,7 @@ def _own(op, job, place):
         "tail": lambda: ops.sequence_tail(x, job.n),
         "select": lambda: ops.sequence_select(x, other),
     }
-    return Entry(calls[op], read), other.nbytes if further else 0
+    return Entry(calls[op], read), (other.nbytes if further else 0) + job.unwanted_bytes(op)
 
 
 OPS = ("scan", "recur", "discount", "filter", "head", "tail", "select", "pairs")
