@@ -60,6 +60,15 @@ def test_softmax(place, x):
     check(place, "sequence_softmax", x)
 
 
+@pytest.mark.parametrize("row, tile", [((), 4096), ((70,), 128)], ids=["narrow", "sliced"])
+def test_softmax_by_groups_that_take_several_tiles(place, samples, row, tile, monkeypatch):
+    """As in a large batch. The longest sequence is beyond a group's reach."""
+    monkeypatch.setattr("hal.tiles.reductions._WAVE", 1)
+    monkeypatch.setattr("hal.tiles.reductions._REACH", 2)
+    lengths = [tile - 3, 2 * tile, 0, 5, 2 * tile + 1, 1]
+    check(place, "sequence_softmax", samples.batch(lengths, row, "float32"))
+
+
 @over({"narrow": NARROW, "vectors": VECTORS})
 def test_softmax_grad(place, samples, x, monkeypatch):
     monkeypatch.setattr("hal.tiles.arithmetic._FEW_ELEMENTS", 0)
@@ -176,6 +185,31 @@ def test_gradient_of_weights_for_single_numbers(place, samples):
     grad, lookup = pooled_like(samples, x), (samples.dense((5,), "float32"), samples.ids(x, 5))
     check(place, "sequence_pool_grad", x, grad, "sum", weights=samples.like(x))
     check(place, "embedding_pool_grad", *lookup, grad, "sum", x, for_table=False)
+
+
+def test_filter_and_select(place, samples):
+    x = samples.batch([3, 0, 70, 1], (), "float32")
+    check(place, "sequence_filter", x, Batch(x.values > 0, x.lod))
+    check(place, "sequence_select", x, Batch(np.array([2, 1, 2, 0])))
+
+
+@pytest.mark.slow
+def test_fused_lookups_of_wide_rows_and_their_gradients(place, samples):
+    def layer(table, y, ids):
+        rows = hal.ops.gather(table, ids) * hal.ops.sequence_expand_as(y, ids.lod)
+        return hal.ops.sequence_pool(rows * hal.math.sum(rows, 1)[:, None], "sum")
+
+    table, y = (samples.values((count, 64), "float32") for count in (5, 3))
+    ids, lengths = np.arange(140) % 5, [3, 0, 137]
+    given = [hal.tensor(each, place=place) for each in (table, y)]
+    out, backward = hal.vjp(hal.fuse(layer), *given, hal.tensor(ids, [[0, 3, 3, 140]], place))
+    spread = y.repeat(lengths, 0).astype(float)
+    rows, wanted, slopes = table[ids] * spread, np.zeros(y.shape), np.zeros(table.shape)
+    np.add.at(wanted, np.arange(3).repeat(lengths), rows * rows.sum(1, keepdims=True))
+    np.add.at(slopes, ids, 2 * rows.sum(1, keepdims=True) * spread)
+    found = out, backward(hal.full(y.shape, 1, "float32", place))[0]
+    for got, right in zip(found, (wanted, slopes), strict=True):
+        np.testing.assert_allclose(got.numpy(), right, atol=1e-5 * np.abs(right).max())
 
 
 def test_pooling_by_id(place, samples):

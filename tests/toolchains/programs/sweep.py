@@ -161,9 +161,8 @@ def look_up(dtype):
     ops.embedding_pool_grad(table, ids, new((3, 4), "float32"), "sum")
     marks, before, offsets = new((626,), "uint32"), new((627,), "int64"), LOD.device("noting")
     kept = new((3,), "uint16"), new((4,), "int64")
-    hal.kernels.call(
-        plugin.signatures.mark_kept, ids, new((2,), dtype), offsets, marks, before, *kept
-    )
+    for tokens in (new((1,), dtype), new((2,), dtype)):
+        hal.kernels.call(plugin.signatures.mark_kept, ids, tokens, offsets, marks, before, *kept)
     hal.kernels.call(plugin.signatures.keep_marked, ids, marks, before, new((2,), dtype))
     for form in ("offsets", "lengths", "row_ids"):
         limits, report = (form, 1, 1, 1), new((3,), "int64")
@@ -189,6 +188,12 @@ def reduced(x, ids):
     return pooled, hm.sum(wide, 1), hm.max(x, 1), hm.min(x, 1), hm.concat([x, wide], 1)
 
 
+@hal.fuse
+def gathered(table, y, ids):
+    rows = ops.gather(table, ids) * ops.sequence_expand_as(y, ids.lod)
+    return ops.sequence_pool(rows * hm.sum(rows, 1)[:, None], "sum")
+
+
 def order(dtype):
     x = new((20_000,), dtype)
     ops.sequence_topk(x, 8)
@@ -209,6 +214,8 @@ for dtype in ("int8", "float16", "float64"):
     every_function(*(new((20_000,), dtype) for _ in "xy"))
 for dtype, width in (("float32", 16), ("bfloat16", 9)):
     reduced(new((20_000, width), dtype), new((20_000,), "int32"))
+table = new((3, 128), "float32")
+hal.vjp(gathered, table, table, new((20_000,), "int64"))[1](table)
 for dtype in ("float32", "int64"):
     order(dtype)
 grouping._NARROW_KEYS = 0  # as for 2**31 ids
