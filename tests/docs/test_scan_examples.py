@@ -4,12 +4,12 @@ import runpy
 import sys
 from pathlib import Path
 
-import awkward as ak
 import numpy as np
 import pytest
 
 import hal
 
+ak = pytest.importorskip("awkward")
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 pytestmark = pytest.mark.slow
 

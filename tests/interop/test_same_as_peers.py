@@ -1,13 +1,12 @@
 """Scans, selections and tuples give what Awkward and Polars give, on seeded random batches."""
 
-import awkward as ak
 import numpy as np
-import polars as pl
 import pytest
 
 import hal
 from hal import ops
 
+ak, pl = map(pytest.importorskip, ("awkward", "polars"))
 pytestmark = [pytest.mark.most_kernels, pytest.mark.parametrize("seed", range(3))]
 
 

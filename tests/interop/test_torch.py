@@ -1,5 +1,6 @@
 """hal.interop.torch on PyTorch's CPU, and on its GPU."""
 
+import gc
 import weakref
 from itertools import pairwise
 
@@ -102,6 +103,7 @@ def test_what_a_weighted_sum_keeps_with_its_lod_serves_each_stream_and_goes_with
             out.backward(torch.arange(5.0, device="cuda"))
             assert x.grad.tolist() == [1, 1, 1, 2, 4, 4, 4, 4, 4]
     del x, out, lod
+    gc.collect()  # a process's first backward pass leaves a cycle of frames
     assert torch.cuda.memory_allocated() <= before
 
 
