@@ -10,7 +10,7 @@ from hal.testing.comparison import check
 from hal_cpu.kernels import tiles, walk
 from hal_cpu.simd import kernel, loop, writing
 
-QUICK = [("bfloat16", 1), ("float32", 70)]
+QUICK = [("bfloat16", 1), ("float32", 70), ("float32", 300)]
 THOROUGH = [
     pytest.param(dtype, width, marks=pytest.mark.large)
     for dtype in ("float16", "bfloat16", "float32", "float64")

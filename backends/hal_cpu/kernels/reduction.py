@@ -74,10 +74,12 @@ def run(
         layout = layout._replace(block_rows=Fixed(program.most_rows))
     parts = max(len(program.lift), 2)
     large = nbytes >= tiles.STREAM_BYTES
+    # The wait for a short row of output hides behind the reads of the next sequence.
+    bursts = reduction.writes_rows or (packed and width * itemsize >= 1024)
     tactics = Tactics(
         caches=reduction.writes_rows and size >= tiles.SPECIAL_SIZE,
         quarters=large and packed,
-        streams=large and reduction.writes_rows and layout.bands == 1,
+        streams=large and bursts and layout.bands == 1,
     )
     least_rows = LEAST_TILE_ROWS * parts // 2
     batch = Batch(
@@ -153,13 +155,15 @@ def _in_groups(walk: Walk, single: Callable[[Value], None]) -> None:
 
 
 def _without_cuts(walk: Walk) -> Tile:
-    """The tile, less the rows that a later pass writes."""
+    """The tile, less what a later pass writes."""
     tile = walk.tile
-    top, bottom = Variable(tile.top), Variable(tile.bottom)
+    first, last, top, bottom = map(Variable, tile)
     for s, start, end in walk.cut_sequences():
-        top.value = where(s.equals(tile.first), end, top.value)
-        bottom.value = where(s.equals(tile.first), bottom.value, start)
-    return tile._replace(top=top.value, bottom=bottom.value)
+        with when(s.equals(tile.first)):
+            first.value, top.value = s + 1, end
+        with when(s > tile.first):
+            last.value, bottom.value = s, start
+    return Tile(first.value, last.value, top.value, bottom.value)
 
 
 @kernel

@@ -195,7 +195,7 @@ class Walk:
         start, length = self.batch.offsets[s], self.batch.length(s)
         for slot, column in self.strips():
             own = Cursor(layout._replace(rows=1), s, column)
-            if not (op.writes_rows or layout.one_strip):
+            if not (op.writes_rows or layout.one_strip or self.tactics.streams):
                 op.out.prefetch(own.index + maximum(constant(512), layout.width), layout.columns)
             concluded = op.conclude(self.states[slot], own, start, length)
             kept = States.local([value.dtype for value in concluded], layout)
