@@ -141,6 +141,10 @@ def _in_groups(walk: Walk, single: Callable[[Value], None]) -> None:
         cursor = Cursor(layout, start, constant(0), leads=True)
         choose(end - start <= layout.rows, lambda: walk.short(s, cursor, end), lambda: single(s))
 
+    if layout.columns > 3 and not op.folds_once:  # too few fit to pay for one more missed branch
+        for s in loop(tile.first, tile.last):
+            alone(s)
+        return
     for first in loop(tile.first, tile.last, size):
         last = minimum(first + size, tile.last)
         fit = offsets.load(first + 1, size) - offsets.load(first, size) <= layout.rows

@@ -20,13 +20,13 @@ from hal_cpu.simd import (
     Value,
     Variable,
     constant,
-    first_lanes,
     loop,
     maximum,
     minimum,
     where,
 )
 from hal_cpu.simd.memory import CACHE_LINE
+from hal_cpu.simd.values import Target
 
 State = tuple[Value, ...]
 Combine = Callable[[Value, Value], Value]
@@ -79,8 +79,9 @@ class Layout(NamedTuple):
         return self.rows * self.columns
 
     def group_size(self, dtype: np.dtype[Any]) -> int:
-        """How many sequences of narrow rows make a Group: their states fill about a register."""
-        return max((CACHE_LINE // max(dtype.itemsize, 4)) >> (self.columns - 1).bit_length(), 2)
+        """How many sequences of narrow rows make a Group: their vectors fill half the registers."""
+        lanes = Target.register_bytes // 2 // max(dtype.itemsize, 4)
+        return max(lanes // tiles.rows_per_vector(1) >> (self.columns - 1).bit_length(), 2)
 
     @property
     def slot_lanes(self) -> Any:
@@ -185,13 +186,11 @@ class Cursor:
 
     def above(self, bottom: Value, value: Value, unit: Value) -> Value:
         """`value` in the rows above `bottom`, and `unit` in the others."""
-        if self._stride > 1:  # a count is dear to spread over such rows
-            masks = [
-                first_lanes(n * self._stride, self.layout.rows * self._stride)
-                for n in self._counts(bottom)
-            ]
-            return where(Value.join(masks), value, unit)
         dtype = f"i{value.dtype.itemsize}"
+        if self._stride > 1:  # a count is dear to spread over such rows
+            rows = [lane // self._stride for lane in range(self.layout.rows * self._stride)]
+            masks = [constant(rows, dtype) < count.to(dtype) for count in self._counts(bottom)]
+            return where(Value.join(masks), value, unit)
         left = self.spread((bottom - self.row).to(dtype))
         return where(self.rows_from(self.row, dtype) < left, value, unit)
 

@@ -15,7 +15,7 @@ from hal_cpu.simd.jit import Fixed, Flag, Round, kernel
 from hal_cpu.simd.maths import exp, log
 from hal_cpu.simd.memory import Buffer
 from hal_cpu.simd.streams import writing
-from hal_cpu.simd.values import Value, constant, first_lanes, maximum, minimum, where
+from hal_cpu.simd.values import Value, constant, maximum, minimum, where
 
 __all__ = [
     "Buffer",
@@ -27,7 +27,6 @@ __all__ = [
     "choose",
     "constant",
     "exp",
-    "first_lanes",
     "halves",
     "kernel",
     "libm",

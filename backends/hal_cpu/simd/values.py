@@ -19,6 +19,7 @@ class Target:
 
     builder: Any = None
     converts_float16 = False
+    register_bytes = 512  # of all vector registers together
     heap: ClassVar[list[Any]] = []  # what it must free before it returns
 
 
@@ -229,13 +230,6 @@ def where(condition: Value, then: Any, otherwise: Any) -> Value:
     if condition.lanes:
         return condition.repeat(a.lanes).each(select, a, b, dtype=a.dtype)
     return a.each(functools.partial(select, condition.ir), b)
-
-
-def first_lanes(count: Value, lanes: int) -> Value:
-    """A comparison that holds in the first `count` of fewer than 64 lanes."""
-    bits = (constant(1) << count) - 1
-    mask = Value([Target.builder.bitcast(bits.ir, llvm_type(MASK, 64))], MASK, 64)
-    return mask.pick(range(lanes))
 
 
 def maximum(a: Value, b: Any) -> Value:
