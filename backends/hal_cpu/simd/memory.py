@@ -93,12 +93,12 @@ class Buffer:
         return cls(Target.builder.inttoptr(address.ir, _BYTES), size, dtype)
 
     @classmethod
-    def local(cls, size: int, dtype: DType) -> Buffer:
+    def local(cls, size: int, dtype: DType, alignment: int = CACHE_LINE) -> Buffer:
         """Uninitialised memory of this thread's own, until the kernel ends."""
         if (nbytes := size * dtype.itemsize) > _STACK_BYTES:
             return cls(_on_heap(nbytes), constant(size), dtype)
         pointer = on_stack(ir.ArrayType(llvm_type(held_as(dtype)), size))
-        pointer.align = CACHE_LINE
+        pointer.align = alignment
         return cls(pointer, constant(size), dtype)
 
     def until(self, size: Value) -> Buffer:

@@ -38,7 +38,8 @@ class _Stream(Buffer):
         self._target = out.view(BYTE, 0)
         self._start = start * self._itemsize
         self._reach = 1 << (lanes * self._itemsize - 1).bit_length()
-        self._stage = Buffer.local(_CHUNK + self._reach, BYTE)
+        # Within one page: a store across two costs as much as a whole chunk of others.
+        self._stage = Buffer.local(_CHUNK + self._reach, BYTE, alignment=2 * _CHUNK)
         # The byte of the output that the stage begins with. It begins a cache line, too.
         self._origin = Variable(self._start - self._target.address(self._start) % CACHE_LINE)
 
