@@ -124,7 +124,7 @@ class Cursor:
         row: Value,
         column: Value,
         cache: Cache | None = None,
-        leads: bool = False,
+        leads: bool | Value = False,
     ) -> None:
         self.layout = layout
         self.row = row
@@ -141,11 +141,12 @@ class Cursor:
 
     def read(self, x: Buffer) -> Value:
         if x not in self._loaded:
-            if self._leads:
+            if self._leads is not False:
                 size, lanes = x.stored.itemsize, self.layout.lanes
                 far = self.layout.rows == 1 and lanes * size > CACHE_LINE
                 ahead = tiles.FAR_BYTES if far else tiles.NEAR_BYTES
-                x.prefetch(self.index + ahead // size, lanes, far)
+                leads = constant(True, bool) if self._leads is True else self._leads
+                x.prefetch(self.index + where(leads, ahead // size, 0), lanes, far)
             self._loaded[x] = x.load(self.index, self.layout.lanes)
         return self._loaded[x]
 
@@ -267,7 +268,7 @@ class Block(NamedTuple):
     echoes: tuple[Value, ...] = ()  # it also has as many rows, in whole vectors, so far below
     carried: State = ()  # what a fold starts from
     cache: Cache | None = None
-    leads: bool = False  # whether it is the only look at these rows
+    leads: bool | Value = False  # whether it prefetches, as the only look at these rows
     ahead: tuple[Value, Value] | None = None  # where row 0 would prefetch, and the step for a row
 
     def fold(
@@ -312,4 +313,6 @@ class Block(NamedTuple):
         return cursor.top_row(read(cursor))
 
     def _at(self, row: Value) -> Cursor:
-        return Cursor(self.layout, row, self.column, self.cache, self.leads and not self.echoes)
+        return Cursor(
+            self.layout, row, self.column, self.cache, False if self.echoes else self.leads
+        )

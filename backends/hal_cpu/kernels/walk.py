@@ -153,7 +153,9 @@ class Walk:
     def whole(self, s: Value, top: Value, bottom: Value) -> None:
         """A sequence's row of the output from one fold of one strip, all in registers."""
         own = Cursor(self.layout._replace(rows=1), s, constant(0))
-        state = self.op.reduce(Block(self.layout, top, bottom, own.column, leads=True))
+        state = self.op.reduce(
+            Block(self.layout, top, bottom, own.column, leads=self._is_brief(top, bottom))
+        )
         self.op.conclude(state, own, top, bottom - top)
 
     def through_cache(self, s: Value, otherwise: Callable[[], None]) -> None:
@@ -208,10 +210,15 @@ class Walk:
                         op.out.prefetch(cursor.index + 512, layout.lanes)
                     cursor.write(op.out, op.row(kept[slot], cursor))
 
+    def _is_brief(self, top: Value, bottom: Value) -> Value:
+        """Prefetches pay where branches often miss. In a long loop they hinder the processor's."""
+        return bottom - top <= 32 * self.layout.rows
+
     def _add_strips(self, top: Value, bottom: Value, continues: Value, echoes: State) -> None:
         """Reduce a block strip by strip, in registers."""
+        leads = self.op.folds_once and self._is_brief(top, bottom)
         for slot, block in self._blocks(top, bottom):
-            state = self.op.reduce(block._replace(echoes=echoes, leads=self.op.folds_once))
+            state = self.op.reduce(block._replace(echoes=echoes, leads=leads))
             self._add(slot, state, continues)
 
     def _add(self, slot: Value, state: State, continues: Value) -> None:
@@ -228,7 +235,9 @@ class Walk:
             own[slot] = op.reduce(Block(layout, top, top, column))
         for row in loop(top, bottom):
             for slot, column in self.strips():
-                block = Block(layout, row, row + 1, column, echoes=echoes, leads=True)
+                block = Block(
+                    layout, row, row + 1, column, echoes=echoes, leads=self._is_brief(top, bottom)
+                )
                 own[slot] = op.reduce(block._replace(carried=own[slot]))
         with when(continues):
             for slot, _ in self.strips():
