@@ -13,7 +13,6 @@ from hal.queues.faults import Fault
 from hal.queues.timeline import Timeline, poll_until
 
 _SWEEP_AT = 64
-_QUICK_POLLS = 512  # about a millisecond
 _ticket_of = itemgetter(0)
 
 
@@ -76,29 +75,9 @@ class DeviceTimeline(Timeline):
     def wait(self, ticket: int, deadline: float | None = None) -> None:
         if ticket > self.done:
             self.wait_sent(ticket, deadline)
-            if not (self.passed(ticket) or (deadline is None and self._watch(ticket))):
-                poll_until(lambda: self.passed(ticket), deadline)
+            poll_until(lambda: self.passed(ticket), deadline)
             if ticket > self.done:
                 raise DeviceError(self.lost)
-
-    def _watch(self, ticket: int) -> bool:
-        """Poll for a short while, with the least delay between the work's end and the return."""
-        with self._markers_lock:
-            position = bisect_left(self._markers, ticket, key=_ticket_of)
-            if position == len(self._markers):  # another thread has seen it pass
-                return False
-            (covered, marker), query = self._markers[position], self.events.driver_query
-        try:
-            for _ in range(_QUICK_POLLS if covered <= self.sent else 0):
-                if query(marker):
-                    with self._markers_lock:
-                        self.done = max(self.done, covered)
-                        while self._markers and self._markers[0][0] <= covered:
-                            del self._markers[0]
-                    return True
-        except DeviceError as error:
-            self._lose(error)
-        return False
 
     def abandon(self, fault: Fault) -> None:
         """In a forked child: all work here is over, and what was pending has failed."""
