@@ -34,7 +34,7 @@ def watched(function: F) -> F:
     @wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         if (watcher := watcher_now()) is None:
-            return function(*args, **options)
+            return function(*args, **options) if options else function(*args)
         if lists and (args or "tensors" in options):
             first = args[0] if args else options.pop("tensors")
             args = (first if hasattr(first, "shape") else list(first), *args[1:])

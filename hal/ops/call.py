@@ -114,7 +114,7 @@ class Call:
     def new(self, shape: tuple[int, ...], lod: LoD = NO_LOD, dtype: DType | None = None) -> Tensor:
         """An output, by default with the dtype of `x`; with its layout if it has its rank."""
         x = self.x
-        layout = x.layout if len(shape) == len(x.shape) else None
+        layout = x.layout and (x.layout if len(shape) == len(x.shape) else None)
         dtype = x.dtype if dtype is None else dtype
         out: Tensor = allocate(self.context, self.place, shape, dtype, lod, layout)
         return out

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
-from hal.capturing import recorder, refuse
+from hal.capturing import current_recorder, refuse
 from hal.errors import DeviceError
 from hal.memory.span import Span
 from hal.queues import hazards
@@ -61,7 +61,7 @@ class Queue(DeviceTimeline):
 
         With Thread.CALLER, returns 0 and queues nothing unless the task can be sent at once.
         """
-        if (record := recorder.get()) is not None:
+        if (record := current_recorder()) is not None:
             return record.submit(self, task, args, thread)  # type: ignore[no-any-return]
         throttle = self.throttle
         if throttle.credit < 0 and not (task.bookkeeping or thread is _CALLER):
@@ -127,7 +127,7 @@ class Queue(DeviceTimeline):
 
     def close(self, refusal: Callable[[], Exception]) -> bool:
         """Refuse all later work. Returns False if the queue did so already."""
-        if recorder.get() is not None:
+        if current_recorder() is not None:
             refuse("closes a context")
         with clock.lock:
             if self.refusal:
@@ -145,7 +145,7 @@ class Queue(DeviceTimeline):
         return [*self._gate_faults(self.running), *self.log.before(self.running)]
 
     def _submit_ordered(self, job: Job, thread: Thread = Thread.ANY) -> int:
-        if recorder.get() is not None:
+        if current_recorder() is not None:
             refuse("waits for a context or an event")
         fail_dropped_gates()
         with clock.lock:

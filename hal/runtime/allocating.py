@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hal.capturing import recorder
+from hal.capturing import current_recorder
 from hal.dtypes import DType, as_dtype, known
 from hal.memory.allocation import derived_from
 from hal.memory.allocator import cache_of
@@ -32,7 +32,7 @@ def allocate(
     layout: str | None = None,
 ) -> Any:
     """Unchecked: a tensor on `place`, from whichever allocator of `context` fits."""
-    if (record := recorder.get()) is not None and context._lender is None:
+    if (record := current_recorder()) is not None and context._lender is None:
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes <= place.allocator.max_alloc_size:  # or else the allocator says why not
             memory = record.allocate(place, nbytes, context.place)
@@ -129,7 +129,7 @@ def cached_plan(context: Context, offsets: Span, key: Hashable, make: Callable[[
 
 def kept_with(context: Context, ids: Span) -> dict[Any, Any] | None:
     """Where what follows from `ids` may stay while they are unchanged, if anybody can tell that."""
-    if (record := recorder.get()) is not None:
+    if (record := current_recorder()) is not None:
         return record.kept_with(ids)  # type: ignore[no-any-return]
     if type(ids) is tensor_class():
         return derived_from(ids.allocation)

@@ -90,4 +90,5 @@ def register(
     implement("compile_function", _compile_function, backend=backend)
     for kernel in _KERNELS:
         modes = "*" if kernel in _POOLING else None
-        implement(kernel.__name__, within_limits(kernel), backend=backend, modes=modes)
+        guarded = kernel if kernel is reductions.sequence_pool else within_limits(kernel)
+        implement(kernel.__name__, guarded, backend=backend, modes=modes)

@@ -122,16 +122,20 @@ def within_limits(function: Callable[..., None]) -> Callable[..., None]:
         try:
             return function(*args)
         except GroupSizeError as refusal:
-            limit = refusal.limit
-        context = args[0]
-        device = context.device  # a context runs one kernel at a time
-        context.device = device.narrowed(limit)
-        try:
-            run(*args)
-        finally:
-            context.device = device
+            start_over(run, refusal, *args)
 
     return run
+
+
+def start_over(
+    function: Callable[..., None], refusal: GroupSizeError, context: Any, *args: Any
+) -> None:
+    device = context.device  # a context runs one kernel at a time
+    context.device = device.narrowed(refusal.limit)
+    try:
+        function(context, *args)
+    finally:
+        context.device = device
 
 
 @cache

@@ -10,7 +10,7 @@ import numpy as np
 
 from hal.plugin import Tensor, ir, scratch
 from hal.tiles import formula_source, rendering
-from hal.tiles.device import Device, Launch
+from hal.tiles.device import Device, GroupSizeError, Launch, start_over
 from hal.tiles.elements import WORD, DType, alignment, bits_of, c_type
 from hal.tiles.geometry import Geometry
 from hal.tiles.plans import check_status, new_status, searches, tile_plan
@@ -90,18 +90,23 @@ class Pooling:
             **self._macros,
         )
 
-    @cached_property
-    def tiles(self) -> Launch:
-        return self._kernel()
+        # Not `cached_property`, which would slow every attribute.
+        self._tiles: Launch | None = None
+        self._unjoined: Launch | None = None
+        self._join: Launch | None = None
 
-    @cached_property
-    def unjoined(self) -> Launch:
-        return self._kernel(UNJOINED=True)
+    def _build_tiles(self) -> Launch:
+        self._tiles = self._kernel()
+        return self._tiles
 
-    @cached_property
-    def join(self) -> Launch:
+    def _build_unjoined(self) -> Launch:
+        self._unjoined = self._kernel(UNJOINED=True)
+        return self._unjoined
+
+    def _build_join(self) -> Launch:
         nbytes = self.result_bytes * self.geometry.join_vector
-        return self.geometry.join_kernel(self._parts, RESULT_BYTES=nbytes, **self._macros)
+        self._join = self.geometry.join_kernel(self._parts, RESULT_BYTES=nbytes, **self._macros)
+        return self._join
 
     def run(
         self,
@@ -122,16 +127,19 @@ class Pooling:
         """`more` has a formula's tensors and scalars."""
         geometry, sequences = self.geometry, offsets.shape[0] - 1
         if rows <= geometry.rows:
-            tiles, launch, search = 1, self.tiles, False
+            tiles, launch, search = 1, self._tiles or self._build_tiles(), False
             plan = found = partial = None
         else:
             tiles = -(-rows // geometry.rows)
             plan, found, partial = _workspace(context, geometry, offsets, tiles, 128)
-            launch, search = self.unjoined if partial is None else self.tiles, plan is None
+            if partial is None:
+                launch, search = self._unjoined or self._build_unjoined(), True
+            else:
+                launch, search = self._tiles or self._build_tiles(), plan is None
         launch(
             context,
             (tiles + (sequences - 1) // self.quota) * geometry.slices,
-            (x, ids, factors, offsets, plan, found, status, partial, index, out, *more[0]),
+            (x, ids, factors, offsets, plan, found, status, partial, index, out) + more[0],
             (
                 rows,
                 geometry.width,
@@ -143,13 +151,13 @@ class Pooling:
                 pad_bits,
                 correction_bits,
                 search,
-                *more[1],
-            ),
+            )
+            + more[1],
         )
         if partial is not None:
             sizes = (geometry.join_width, tiles, geometry.join_slices, 0, pad_bits, correction_bits)
             tensors = (found if plan is None else plan, partial, index, out)
-            self.join(context, geometry.join_groups(tiles), tensors, sizes)
+            (self._join or self._build_join())(context, geometry.join_groups(tiles), tensors, sizes)
 
 
 class _Softmax:
@@ -245,8 +253,9 @@ def sequence_pool(
 ) -> None:
     # Small calls are bound by Python, so the variant is also kept under a quicker key.
     device: Device = context.device
-    start, result = device.position(x) % WORD, device.position(out) % WORD
-    key = (mode, x.dtype, x.shape[1:], start, out.dtype, result, index is None)
+    position, shape = device.position, x.shape
+    start, result = position(x) % WORD, position(out) % WORD
+    key = (mode, x.dtype, shape[1:], start, out.dtype, result, index is None)
     prepared: Pooling | None = device.variants.get(key)
     if prepared is None:
         prepared = device.variants[key] = _pooling(device, x, None, None, mode, index, out)
@@ -254,9 +263,12 @@ def sequence_pool(
     if known is not pad:
         prepared.last_pad = pad, (bits := bits_of(pad))
     correction_bits = 0 if correction is None else bits_of(correction)
-    prepared.run(
-        context, x.shape[0], x, None, None, offsets, None, bits, index, out, correction_bits
-    )
+    try:  # `within_limits`, without its call
+        prepared.run(
+            context, shape[0], x, None, None, offsets, None, bits, index, out, correction_bits
+        )
+    except GroupSizeError as refusal:
+        start_over(sequence_pool, refusal, context, x, offsets, mode, pad, index, out, correction)
 
 
 def save_for_gradient(

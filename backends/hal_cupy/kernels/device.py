@@ -64,7 +64,7 @@ class GpuDevice(Device):
         kernel, current_device = binding.api().launchKernel, guard.runtime.getDevice
         is_alone = guard.runtime.getDeviceCount() == 1
 
-        def send(stream: int, groups: int, words: Sequence[int]) -> None:
+        def start(stream: int, groups: int, *words: int) -> None:
             values, pointers = _arguments.room
             _PACKERS[len(words)](values, 0, *words)
             try:  # the guard costs a Python call, and a slower question to the driver
@@ -75,20 +75,34 @@ class GpuDevice(Device):
                 pass  # nothing was launched, perhaps as the thread has no context yet
             guard.run(kernel, function, groups, 1, 1, group_size, 1, 1, 0, stream, pointers, 0)
 
-        def start(stream: int, groups: int, *words: int) -> None:
-            send(stream, groups, words)
-
         def launch(
             context: Any, groups: int, tensors: Sequence[Tensor | None], integers: Sequence[int]
         ) -> None:
-            words = []
-            for tensor in tensors:
-                words.append(0 if tensor is None else tensor.pointer)
+            words = [0 if tensor is None else tensor.pointer for tensor in tensors]
             if is_recording():
                 issue(start, context.stream_number, (groups, *words, *integers), words)
-            else:
-                words += integers
-                send(context.stream_number, groups, words)
+                return
+            if is_alone and not guard.lost:  # `start`, without its call
+                values, pointers = _arguments.room
+                _PACKERS[len(words) + len(integers)](values, 0, *words, *integers)
+                try:
+                    kernel(
+                        function,
+                        groups,
+                        1,
+                        1,
+                        group_size,
+                        1,
+                        1,
+                        0,
+                        context.stream_number,
+                        pointers,
+                        0,
+                    )
+                    return
+                except guard.errors:
+                    pass
+            start(context.stream_number, groups, *words, *integers)
 
         return launch
 
