@@ -53,13 +53,13 @@ typedef uint4 Word16;
 
 // Others fuse a product and a sum only within one expression.
 #if PTX
-#define TIMES_FLOAT times_float
-#define TIMES_DOUBLE times_double
-INLINE float times_float(float a, float b) {
+#define TIMES_FLOAT unfused_float
+#define TIMES_DOUBLE unfused_double
+INLINE float unfused_float(float a, float b) {
     asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-INLINE double times_double(double a, double b) {
+INLINE double unfused_double(double a, double b) {
     asm("mul.rn.f64 %0, %0, %1;" : "+d"(a) : "d"(b));
     return a;
 }

@@ -1,21 +1,10 @@
 // What the C of a user's Python function calls. Results are those of Numba on x86.
 
-// The CPU rounds a product before it adds to it. NVIDIA's compilers heed no pragma, but never
-// fuse a product that names its rounding.
+// The CPU rounds a product before it adds to it. NVIDIA's compilers heed no pragma, so products
+// are the dialect's too.
 #pragma STDC FP_CONTRACT OFF
-#if PTX
-INLINE float times_float(float a, float b) {
-    asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-    return a;
-}
-INLINE double times_double(double a, double b) {
-    asm("mul.rn.f64 %0, %0, %1;" : "+d"(a) : "d"(b));
-    return a;
-}
-#else
-#define times_float(a, b) ((a) * (b))
-#define times_double(a, b) ((a) * (b))
-#endif
+#define times_float TIMES_FLOAT
+#define times_double TIMES_DOUBLE
 
 // A function of C's math library. A dialect for GCC need not declare those.
 #if defined(__OPENCL_VERSION__) || defined(__OPENCL_C_VERSION__)
