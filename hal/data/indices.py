@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from hal import settings
 from hal.capturing import recorder
 from hal.memory.span import Span, as_constant
+from hal.queues.hazards import faults_of
+from hal.runtime.context import Context, queue_of
 from hal.runtime.place import Place, worker_of
 from hal.threads.pool import parallel_for
 from hal.transfers import copies
@@ -64,6 +66,14 @@ class Indices:
                 self._derived = {}
             found = self._derived[key] = make()
         return found
+
+    def queued(self, context: Context, key: Hashable, make: Callable[[], T]) -> T:
+        """`derived` for a Snapshot that `make` queues. Gates of `context` concern no other."""
+        key = (key, queue_of(context))
+        kept = self._derived.get(key)
+        if kept is not None and any(fault.error for fault in faults_of([kept.tensor])):
+            self._derived.pop(key, None)
+        return self.derived(key, make)
 
     def lengths(self) -> Int64s:
         return self.derived("lengths", lambda: Indices(np.diff(self.values))).values

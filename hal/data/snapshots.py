@@ -6,7 +6,7 @@ bad, the copy is marked as failed, and all that is computed from it inherits tha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from hal.dtypes import INT64
 from hal.errors import LoDError
 from hal.memory.span import Span, as_constant, view_of
 from hal.memory.views import host_view
-from hal.queues.hazards import faults_of, read_on_host
+from hal.queues.hazards import read_on_host
 from hal.queues.tasks import Task, nothing
 from hal.runtime.allocating import allocate, scratch
 from hal.runtime.context import Context, alarm, check_later, context_of, host_twin, queue_of
@@ -69,14 +69,6 @@ class Snapshot(Indices):
         if not self._passed:
             read_on_host(self.tensor, nothing)
             self._passed = True
-
-    def queued(self, context: Context, key: Hashable, make: Callable[[], Snapshot]) -> Snapshot:
-        """`derived` for what `make` queues on `context`, whose gates must not concern others."""
-        key = (key, queue_of(context))
-        kept = self._derived.get(key)
-        if kept is not None and any(fault.error for fault in faults_of([kept.tensor])):
-            self._derived.pop(key, None)
-        return self.derived(key, make)
 
     def _upload(self, place: Place) -> Any:
         worker, source = worker_of(place), self.tensor

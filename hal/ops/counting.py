@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hal.capturing import recorder
 from hal.data.creation import tensor
 from hal.data.indices import Indices, in_pieces
 from hal.data.lod import NO_LOD
@@ -20,7 +18,6 @@ from hal.kernels.signatures import MOST_COUNTED
 from hal.memory.span import rows_of, view_of
 from hal.ops import unseen
 from hal.ops.call import Call
-from hal.runtime.place import HOST, Place
 from hal.transfers import copies
 
 
@@ -48,10 +45,7 @@ def offsets(
 
 def total(offsets: Tensor) -> int:
     """Waits."""
-    last, place = rows_of(offsets, offsets.size - 1, offsets.size), offsets.place
-    if not (place.is_host or place.pinned is Place(HOST) or recorder.get() is not None):
-        last = copies.copy_to(last, place.pinned)  # queued now, while the device is still busy
-    return int(last.numpy()[0])
+    return int(copies.read_next(rows_of(offsets, offsets.size - 1, offsets.size))[0])
 
 
 def awaited(call: Call, offsets: Tensor) -> Snapshot:
@@ -61,12 +55,26 @@ def awaited(call: Call, offsets: Tensor) -> Snapshot:
     return Snapshot(offsets, rows)
 
 
-def clipped(call: Call, level: Indices, n: int, firsts: Tensor | None = None) -> Snapshot:
-    """At most `n` rows of each sequence. It waits only for offsets that the host has not seen."""
-    edges = offsets(call, *bounds(call, level), n=n, firsts=firsts)
-    if not level.at_hand():
-        return awaited(call, edges)
-    return Snapshot(edges, level.derived(("clipped", n), partial(_clipped_rows, level, n)))
+class Clipped(Snapshot):
+    __slots__ = ("firsts",)
+    firsts: Tensor  # the row that each sequence starts with
+
+
+def clipped(call: Call, level: Indices, n: int, tail: bool = False) -> Clipped:
+    """At most `n` rows of each sequence. It waits only for offsets that the host has not seen.
+
+    The level keeps it, so that all columns of a batch get the same offsets.
+    """
+
+    def make() -> Clipped:
+        starts, ends = bounds(call, level)
+        firsts = unseen.new(call, ends.size) if tail else None
+        edges = offsets(call, starts, ends, n=n, firsts=firsts)
+        kept = Clipped(edges, _clipped_rows(level, n) if level.at_hand() else total(edges))
+        kept.firsts = starts if firsts is None else firsts
+        return kept
+
+    return level.queued(call.context, ("clipped", n, tail), make)
 
 
 def _clipped_rows(level: Indices, n: int) -> int:

@@ -19,7 +19,7 @@ from hal.memory.span import rows_of, view_of
 from hal.ops import counting, unseen
 from hal.ops.batch import Batch, joined, offsets
 from hal.ops.call import INTEGERS, Call
-from hal.ops.ids import filled, flat_ids, paired, sort, take
+from hal.ops.ids import flat_ids, paired, sort, take
 from hal.ops.rearranging import moved_back
 from hal.ops.record import Operator, Result, regrouped
 
@@ -46,9 +46,8 @@ def sequence_tail(x: Tensor, n: int) -> Tensor:
 
 def _clipped(call: Call, n: int, tail: bool) -> Tensor:
     x, level, n = call.x, call.innermost(call.x.lod), call.integer(n, "n", 0)
-    starts = unseen.new(call, x.lod.count()) if tail else counting.bounds(call, level)[0]
-    kept = counting.clipped(call, level, n, starts if tail else None)
-    return _copy(call, starts, kept, with_innermost(x.lod, kept))
+    kept = counting.clipped(call, level, n, tail)
+    return _copy(call, kept.firsts, kept, with_innermost(x.lod, kept))
 
 
 def _copy(call: Call, starts: Tensor, kept: Indices, lod: LoD) -> Tensor:
@@ -127,7 +126,8 @@ def _filtered(call: Call, x: Tensor | None, flags: Tensor, edges: Tensor) -> tup
         return numbers if x is None else take(call, x, numbers), kept
     words = rows // 32 + 1
     marks, before = call.new((words,), dtype=np.dtype("u4")), unseen.new(call, words + 1)
-    marking = flags, filled(call, (1,), BYTE, 0), edges, marks, before, None
+    zero = view_of(edges, (1,), NO_LOD, 0, BYTE)  # as offsets start
+    marking = flags, zero, edges, marks, before, None
     kept = counting.awaited(call, call.run("mark_kept", *marking, unseen.new(call, edges.size)))
 
     def keep(source: Tensor) -> Tensor:

@@ -17,12 +17,12 @@ from hal.memory.span import Span, as_constant, bytes_of, new_span, overlap
 from hal.queues.hazards import note_uses, read_on_host
 from hal.queues.tasks import EMPTY, Task, Thread
 from hal.queues.timeline import clock
-from hal.runtime.allocating import allocate, pooled_array
+from hal.runtime.allocating import allocate, pooled_array, scratch
 from hal.runtime.context import Context, context_of, has_other_contexts, queue_of, side_context
 from hal.runtime.place import Place, lock_of
 from hal.threads.pool import parallel_copy
 from hal.transfers import staging
-from hal.transfers.aligning import copy_task
+from hal.transfers.aligning import copy_task, memcpy
 from hal.transfers.borrowing import borrow_array
 
 S = TypeVar("S", bound=Span)
@@ -176,6 +176,24 @@ def read(src: Span, out: NDArray[Any] | None) -> NDArray[Any]:
     result = _result_array(src) if out is None else out
     read_on_host(src, partial(_read_now, np.asarray(result).reshape(-1).view(np.uint8), src))
     return result
+
+
+def read_next(src: Span) -> NDArray[Any]:
+    """`read` for a few bytes that the current context has just been given to write.
+
+    Their download is queued behind that work, so the host waits once.
+    """
+    place, found = src.place, []
+    if not (place.is_host or src.storage.faults or recorder.get() is not None):
+
+        def fetch(context: Context, src: Span) -> None:
+            memcpy(context, buffer := scratch(context, src.shape, src.dtype, pinned=True), src)
+            found.append(buffer)
+
+        queue = queue_of(context_of(place))
+        if ticket := queue.submit(Task("memcpy_d2h", fetch), (src,), Thread.CALLER):
+            queue.wait(ticket)
+    return views.host_view(found[0]).copy() if found and not src.storage.faults else read(src, None)
 
 
 def _result_array(src: Span) -> NDArray[Any]:

@@ -144,6 +144,8 @@ def _scanning(scores, about, record):
     _table(f"{title}, ms", [s | {"ms": s["seconds"] * 1e3} for s in scores], "ms", ".2f")
     _table(f"{title}, share of the copy rate", scores, "share", ".0%")
     _table(f"{title}, times the best peer", scores, "speedup", ".2f")
+    floors = [score for score in scores if "floor" in score]
+    _table("The share of a selection that reads one row of each sequence", floors, "floor", ".0%")
 
     def of(*ops, wide=False):
         return [s for s in scores if s["op"] in ops and (s["width"] > 1) == wide]

@@ -141,6 +141,11 @@ def _cell(session, op, job):
     for name, peer in peers.items():
         if (call := peer.pop("call", None)) and peer["seconds"] < max(HOPELESS * best, 0.1):
             timers[name] = _timer(session.rivals.watch, call, peer["seconds"])
+    if op == "select" and session.rivals and session.rivals.device == "cuda":
+        import scanning_peers
+
+        (floor := scanning_peers.selection_floor(job, session.rivals.data[: work.rows]))()
+        timers["floor"] = _timer(session.rivals.watch, floor, 0)
     turns = [{name: timer() for name, timer in timers.items()} for _ in range(TURNS)]
     seconds = {name: statistics.median(turn[name] for turn in turns) for name in timers}
     peers |= {name: peers[name] | {"seconds": seconds[name]} for name in peers.keys() & seconds}
@@ -148,6 +153,8 @@ def _cell(session, op, job):
         mine = seconds[str(place)]
         score = {"place": str(place), "op": op, "profile": work.profile, "width": work.width}
         score |= {"seconds": mine, "share": traffic / mine / session.rates[place]}
+        if "floor" in seconds:
+            score["floor"] = traffic / seconds["floor"] / session.rates[place]
         session.add("scanning", with_peers(score, peers))
 
 

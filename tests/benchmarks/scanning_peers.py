@@ -126,6 +126,13 @@ def pytorch(op, job, data):
     return scan if op == "scan" else keep, _flat
 
 
+def selection_floor(job, data):
+    """Less than any selection does: find each sequence, read one row of it, and fill the result."""
+    starts = torch.from_numpy(job.work.offsets.clip(max=len(data) - 1)).to(data.device).int()
+    ids = torch.from_numpy(job.ids).to(data.device)
+    return lambda: (data.index_select(0, starts.index_select(0, ids)), torch.zeros_like(data))
+
+
 @functools.cache
 def cub_library(architecture):
     source = Path(__file__).with_name("scan_by_key.cu")

@@ -88,6 +88,26 @@ def test_a_result_that_cannot_fit_is_refused_before_it_is_allocated(place, call)
     context.close()
 
 
+def test_columns_that_are_clipped_alike_share_their_offsets(place):
+    x = hal.ragged([[1, 2, 3], [], [4]], place)
+    y = hal.tensor([5.0, 6, 7, 8], x.lod, place, "float32")
+    a, b, other = ops.sequence_tail(x, 2), ops.sequence_tail(y, 2), ops.sequence_head(y, 2)
+    assert a.lod.device(place) is b.lod.device(place)
+    assert (b.tolist(), other.tolist()) == ([[6, 7], [], [8]], [[5, 6], [], [8]])
+
+
+def test_offsets_that_a_failed_gate_spoiled_are_clipped_anew(place):
+    x, gate = hal.ragged([[1, 2, 3], [], [4]], place), hal.HostEvent()
+    with hal.Context(place) as context:
+        context.wait(gate)
+        spoiled = ops.sequence_tail(x, 2)
+        gate.set_failed(KeyError("no batch"))
+        with pytest.raises(KeyError):
+            spoiled.numpy()
+        assert ops.sequence_tail(x, 2).tolist() == [[2, 3], [], [4]]
+    context.close()
+
+
 def counted(place, ends, starts, other, kind, n=0):
     tensors = [v and hal.tensor(v, None, place, "int64") for v in (ends, starts, other)]
     out = hal.empty(len(ends) + 1, "int64", place)
