@@ -82,27 +82,17 @@ class GpuDevice(Device):
             if is_recording():
                 issue(start, context.stream_number, (groups, *words, *integers), words)
                 return
-            if is_alone and not guard.lost:  # `start`, without its call
-                values, pointers = _arguments.room
-                _PACKERS[len(words) + len(integers)](values, 0, *words, *integers)
-                try:
-                    kernel(
-                        function,
-                        groups,
-                        1,
-                        1,
-                        group_size,
-                        1,
-                        1,
-                        0,
-                        context.stream_number,
-                        pointers,
-                        0,
-                    )
+            words += integers
+            values, pointers = _arguments.room
+            _PACKERS[len(words)](values, 0, *words)
+            stream = context.stream_number
+            try:  # `start`, without its call
+                if (is_alone or current_device() == guard.index) and not guard.lost:
+                    kernel(function, groups, 1, 1, group_size, 1, 1, 0, stream, pointers, 0)
                     return
-                except guard.errors:
-                    pass
-            start(context.stream_number, groups, *words, *integers)
+            except guard.errors:
+                pass
+            start(stream, groups, *words)
 
         return launch
 
