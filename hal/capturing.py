@@ -16,8 +16,8 @@ from hal.watching import users_line
 T = TypeVar("T")
 
 recorder: ContextVar[Any] = ContextVar("recorder", default=None)
-current_recorder = recorder.get  # for every call's path: an imported name's method is slow to find
 """While there is one, it takes this thread's allocations and tasks, and none of them runs."""
+current_recorder = recorder.get  # for every call's path: an imported name's method is slow to find
 
 READS = "reads values or offsets on the host, or calls an operator whose shape depends on them"
 

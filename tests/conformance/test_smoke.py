@@ -193,7 +193,6 @@ def test_filter_and_select(place, samples):
     check(place, "sequence_select", x, Batch(np.array([2, 1, 2, 0])))
 
 
-@pytest.mark.slow
 def test_fused_lookups_of_wide_rows_and_their_gradients(place, samples):
     def layer(table, y, ids):
         rows = hal.ops.gather(table, ids) * hal.ops.sequence_expand_as(y, ids.lod)
