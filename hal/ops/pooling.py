@@ -19,7 +19,6 @@ from hal.ops.batch import Array, Batch, rounded, wide
 from hal.ops.call import FLOATS, INTEGERS, NUMBERS, REAL, Call
 from hal.ops.record import Operator, Result, like, loops
 from hal.ops.weighting import spread
-from hal.runtime.allocating import allocate
 
 __all__ = ["sequence_pool", "sequence_pool_grad"]
 
@@ -79,9 +78,8 @@ def sequence_pool(
     pad, more = known or pool_options(call, mode, pad_value, correction, return_index)
     if weights is not None:
         weights = weighting.checked(call, weights, lod.rows, lod, mode)
-    shape = (count,) + x.shape[1:]  # noqa: RUF005
-    out: Tensor = allocate(call.context, call.place, shape, pad.dtype, outer, x.layout)
-    index = call.new(shape, outer, INT64) if return_index else None
+    out = call.new((count,) + x.shape[1:], outer, pad.dtype)  # noqa: RUF005
+    index = call.new(out.shape, out.lod, INT64) if return_index else None
     if not x.nbytes:
         call.fill(out, pad)
         if index is not None:
