@@ -122,16 +122,16 @@ def within_limits(function: Callable[..., None]) -> Callable[..., None]:
         try:
             return function(*args)
         except GroupSizeError as refusal:
-            start_over(run, refusal, *args)
+            limit = refusal.limit
+        start_over(run, limit, *args)
 
     return run
 
 
-def start_over(
-    function: Callable[..., None], refusal: GroupSizeError, context: Any, *args: Any
-) -> None:
+def start_over(function: Callable[..., None], limit: int, context: Any, *args: Any) -> None:
+    """Call it after the `except`, whose traceback would keep the first try's scratch."""
     device = context.device  # a context runs one kernel at a time
-    context.device = device.narrowed(refusal.limit)
+    context.device = device.narrowed(limit)
     try:
         function(context, *args)
     finally:

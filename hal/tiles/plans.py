@@ -10,12 +10,15 @@ import numpy as np
 from hal.plugin import Tensor, alarm, cached_plan, check_later, host_view, keeps_plans, scratch
 from hal.tiles.device import Device
 
-_SEARCHING_GROUPS = 2048  # a GPU runs about so many at once, so their searches overlap
+WAVE = 2048  # a GPU runs about so many groups at once
 
 
 def searches(offsets: Tensor, tiles: int, slices: int) -> bool:
-    """Whether each tile should find its own cuts, as a plan would serve only this call."""
-    return not keeps_plans(offsets) and tiles > 1 and tiles * slices <= _SEARCHING_GROUPS
+    """Whether each tile should find its own cuts, as a plan would serve only this call.
+
+    The searches of one wave overlap.
+    """
+    return not keeps_plans(offsets) and tiles > 1 and tiles * slices <= WAVE
 
 
 def tile_plan(context: Any, offsets: Tensor, tiles: int, tile_rows: int) -> Tensor | None:

@@ -13,10 +13,9 @@ from hal.tiles import formula_source, rendering
 from hal.tiles.device import Device, GroupSizeError, Launch, start_over
 from hal.tiles.elements import WORD, DType, alignment, bits_of, c_type
 from hal.tiles.geometry import Geometry
-from hal.tiles.plans import check_status, new_status, searches, tile_plan
+from hal.tiles.plans import WAVE, check_status, new_status, searches, tile_plan
 
 _NONE = (None, None, None)
-_WAVE = 2048  # a GPU runs about so many groups at once
 _REACH = 6  # tiles of one sequence that a group of softmax takes, while the cache holds them
 _SPAN = 4  # tiles for a group of softmax_edges
 
@@ -267,8 +266,10 @@ def sequence_pool(
         prepared.run(
             context, shape[0], x, None, None, offsets, None, bits, index, out, correction_bits
         )
+        return
     except GroupSizeError as refusal:
-        start_over(sequence_pool, refusal, context, x, offsets, mode, pad, index, out, correction)
+        limit = refusal.limit
+    start_over(sequence_pool, limit, context, x, offsets, mode, pad, index, out, correction)
 
 
 def save_for_gradient(
@@ -317,7 +318,7 @@ def sequence_softmax(context: Any, x: Tensor, offsets: Tensor, log: bool, out: T
     geometry = prepared.geometry
     width, slices, tiles = geometry.width, geometry.slices, -(-rows // geometry.rows)
     plan, found, partial = _workspace(context, geometry, offsets, tiles, 16) if tiles > 1 else _NONE
-    waves = tiles * slices // _WAVE + 1  # so many rounds of groups hide one that takes longer
+    waves = tiles * slices // WAVE + 1  # so many rounds of groups hide one that takes longer
     reach = min(waves, _REACH) * geometry.rows if geometry.room >= 0 else 0
     reach = rows if partial is None else reach
     sizes = (rows, width, offsets.shape[0] - 1, tiles, slices, reach, tiles > 1 and plan is None)
