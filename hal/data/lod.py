@@ -32,7 +32,7 @@ class LoD:
     ([2, 1, 2], (2, 3))
     """
 
-    __slots__ = ("_count", "_levels", "_outer", "_rows")
+    __slots__ = ("_count", "_levels", "_pooled", "_rows")
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class LoD:
             raise LoDError(f"a LoD has at most {MAX_DEPTH} levels, not {len(levels)}")
         self._levels = tuple(levels)
         self._count, self._rows = levels[-1].extent() if levels else (0, 0)  # innermost sequences
-        self._outer: LoD | None = None
+        self._pooled: tuple[Indices, int, LoD] | None = None
 
     @classmethod
     def _of(cls, levels: Sequence[Indices]) -> LoD:
@@ -184,16 +184,15 @@ def innermost(lod: LoD) -> Indices:
 
 
 def pooled_form(lod: LoD) -> tuple[Indices, int, LoD] | None:
-    """The innermost level, its sequences and the levels above it, if those are at hand."""
-    return (
-        None if lod._outer is None or not lod._levels else (lod._levels[-1], lod._count, lod._outer)
-    )
+    """The innermost level, the count of its sequences, and the levels above it."""
+    if lod._pooled is None and lod._levels:
+        lod._pooled = lod._levels[-1], lod._count, from_levels(lod._levels[:-1])
+    return lod._pooled
 
 
 def outer_levels(lod: LoD) -> LoD:
-    if lod._outer is None:
-        lod._outer = from_levels(lod._levels[:-1])
-    return lod._outer
+    form = pooled_form(lod)
+    return lod if form is None else form[2]
 
 
 def with_innermost(lod: LoD, offsets: Indices) -> LoD:

@@ -25,20 +25,37 @@ class Cache:
         self.recent = pool.dropped if pool.caching else []
         everyone.add(self)
 
-    def take(self, nbytes: int, queue: Progress | None, running: int = 0) -> Allocation:
-        """Memory for work on `queue`, which may follow its last owner's work there."""
+    def take(
+        self, nbytes: int, queue: Progress | None, running: int = 0, spare: Storage | None = None
+    ) -> Allocation:
+        """Memory for work on `queue`, which may follow its last owner's work there.
+
+        `spare` is a dropped allocation that would do.
+        """
         recent = self.recent
         if recent and queue is not None:
             # The fast path: a size that this queue has just dropped is asked for again.
             try:
                 position, storage = -1, recent[-1]
-                if storage.capacity != nbytes and len(recent) <= _SEARCHED:
+                if spare is not None:
+                    position, storage = recent.index(spare), spare
+                elif storage.capacity != nbytes and len(recent) <= _SEARCHED:
                     position = [each.capacity for each in recent].index(nbytes)
                     storage = recent[position]
-                if storage.capacity == nbytes and (
-                    found := self._reclaim(storage, position, nbytes, queue, running)
+                uses, allocation = storage.uses, Allocation(storage)
+                # No call until it has its owner, so no Ctrl-C or other thread can come between.
+                if (
+                    recent[position] is storage
+                    and storage.home is queue
+                    and (storage.capacity == nbytes or storage is spare)
+                    and not (queue in uses and uses[queue] >= (running or queue.sent + 1))
                 ):
-                    return found
+                    del recent[position]
+                    allocation._on_drop = storage.give_back
+                    if storage.nbytes != nbytes:  # a plugin may take a view's size for the tensor's
+                        storage.drop_view()
+                        storage.nbytes = nbytes
+                    return allocation
             except (IndexError, ValueError):  # there is none, or another thread came between
                 pass
         check_usable(self.place)
@@ -54,36 +71,16 @@ class Cache:
 
         Kernels take turns with scratch of several sizes, and each would miss the fast path.
         """
-        recent, best, position, size = self.recent, None, 0, _SPARE + 1
+        recent, best, size = self.recent, None, _SPARE + 1
         if nbytes and self.pool.limit is None and len(recent) <= _SEARCHED:
-            for i, storage in enumerate(recent):
+            for storage in recent:
                 if (
                     nbytes <= storage.capacity < size
                     and storage.home is queue
                     and storage.uses.get(queue, 0) < running
                 ):
-                    best, position, size = storage, i, storage.capacity
-        found = best and self._reclaim(best, position, nbytes, queue, running)
-        return found or self.take(nbytes, queue, running)
-
-    def _reclaim(
-        self, storage: Storage, position: int, nbytes: int, queue: Progress, running: int
-    ) -> Allocation | None:
-        recent, uses, allocation = self.recent, storage.uses, Allocation(storage)
-        # No call until it has its owner: neither Ctrl-C nor another thread can come between.
-        try:
-            if recent[position] is not storage or storage.home is not queue:
-                return None
-        except IndexError:
-            return None
-        if queue in uses and uses[queue] >= (running or queue.sent + 1):
-            return None
-        del recent[position]
-        allocation._on_drop = storage.give_back
-        if storage.nbytes != nbytes:  # a plugin may take a view's size for the tensor's
-            storage.drop_view()
-            storage.nbytes = nbytes
-        return allocation
+                    best, size = storage, storage.capacity
+        return self.take(nbytes, queue, running, best)
 
     def _take_from_pool(self, nbytes: int, queue: Progress | None, running: int) -> Allocation:
         pool = self.pool

@@ -90,12 +90,15 @@ class Call:
 
     def innermost(self, lod: LoD, role: str = "x") -> Indices:
         if not (levels := levels_of(lod)):
-            raise LoDError(
-                f"{self.name}: {role} has no LoD; "
-                "give it one with t.with_lod(offsets), or make it with hal.ragged"
-            )
+            raise self.no_lod(role)
         self.level = level = levels[-1]
         return level
+
+    def no_lod(self, role: str) -> LoDError:
+        return LoDError(
+            f"{self.name}: {role} has no LoD; "
+            "give it one with t.with_lod(offsets), or make it with hal.ragged"
+        )
 
     def given_lod(self, lod: LoDLike, sequences: int | None = None) -> LoD:
         """A `lod` argument, which must have that many innermost sequences."""

@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from hal.data.lod import outer_levels, pooled_form
+from hal.data.lod import pooled_form
 from hal.data.tensor import Tensor
 from hal.dtypes import INT64, DType, as_scalar
 from hal.errors import UnsupportedError
@@ -26,9 +26,9 @@ _ENDS = ("first", "last")  # they only move a row, so they are no reducers, and 
 _NONE = 0  # the default correction, which is quickest to tell by identity
 _KINDS = {dtypes: name for name, dtypes in (FLOATS, INTEGERS, NUMBERS, REAL)}
 
-# For a mode and a dtype: the default pad, in the result's dtype, and
-# the kernel's further arguments without a correction.
-_defaults: dict[tuple[str, Any], tuple[Any, tuple[Any, ...]]] = {}
+# For a mode and a dtype: the default pad, the kernel's further arguments without a correction,
+# and the dtype of the pad and the result.
+_defaults: dict[tuple[str, Any], tuple[Any, tuple[Any, ...], DType]] = {}
 
 
 @overload
@@ -71,14 +71,19 @@ def sequence_pool(
     """
     call = Call("sequence_pool", x)
     lod = x.lod
-    level, count, outer = pooled_form(lod) or (call.innermost(lod), lod.count(), outer_levels(lod))
-    call.level = level
-    plain = pad_value is None and correction is _NONE and not return_index and type(mode) is str
-    known = plain and _defaults.get((mode, x.dtype))
-    pad, more = known or pool_options(call, mode, pad_value, correction, return_index)
+    if (form := pooled_form(lod)) is None:
+        raise call.no_lod("x")
+    level, count, outer = form
+    call.level, known = level, None
+    if pad_value is None and correction is _NONE and not return_index and type(mode) is str:
+        known = _defaults.get((mode, x.dtype))
+    if known is None:
+        pad, more = pool_options(call, mode, pad_value, correction, return_index)
+        known = pad, more, pad.dtype
+    pad, more, dtype = known
     if weights is not None:
         weights = weighting.checked(call, weights, lod.rows, lod, mode)
-    out = call.new((count,) + x.shape[1:], outer, pad.dtype)  # noqa: RUF005
+    out = call.new((count, *x.shape[1:]), outer, dtype)
     index = call.new(out.shape, out.lod, INT64) if return_index else None
     if not x.nbytes:
         call.fill(out, pad)
@@ -98,9 +103,10 @@ def pool_options(
     call: Call, mode: str, pad_value: Any, correction: float, return_index: bool
 ) -> tuple[Any, tuple[Any, ...]]:
     """Check them. Gives the pad, in the result's dtype, and the kernel's further arguments."""
-    pad, more = (type(mode) is str and _defaults.get((mode, call.x.dtype))) or _checked(call, mode)
+    known = type(mode) is str and _defaults.get((mode, call.x.dtype))
+    pad, more, dtype = known or _checked(call, mode)
     if pad_value is not None:
-        pad = as_scalar(pad_value, pad.dtype, "pad_value")
+        pad = as_scalar(pad_value, dtype, "pad_value")
     if correction is not _NONE:
         more = _options(call, mode, correction)
     if return_index:
@@ -435,7 +441,7 @@ def _softmax_comes_first(call: Call, grad: Tensor) -> bool:
     )
 
 
-def _checked(call: Call, mode: str) -> tuple[Any, tuple[Any, ...]]:
+def _checked(call: Call, mode: str) -> tuple[Any, tuple[Any, ...], DType]:
     """The entry of `_defaults`, if there is such a mode and it takes `x`."""
     dtype = call.x.dtype
     call.choice(mode, (*REDUCERS, *_ENDS), "mode")
@@ -445,7 +451,7 @@ def _checked(call: Call, mode: str) -> tuple[Any, tuple[Any, ...]]:
         kind = _KINDS.get(takes) or " or ".join(map(str, reducer.takes))
         call.needs(call.x, (kind, takes), f"for mode {mode!r}, x")
         pad = reducer.gives(dtype).type(reducer.empty)
-    return _defaults.setdefault((mode, dtype), (pad, _options(call, mode, 0)))
+    return _defaults.setdefault((mode, dtype), (pad, _options(call, mode, 0), pad.dtype))
 
 
 def _options(call: Call, mode: str, correction: Any) -> tuple[Any, ...]:

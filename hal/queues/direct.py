@@ -24,17 +24,16 @@ _ANY = Thread.ANY
 
 
 class DirectQueue(Queue):
-    inline_bytes = 1 << 62
-
     def __init__(
         self, context: Any, events: Any, driver_waits: bool, role: str, lender: Lender
     ) -> None:
         super().__init__(context, events, driver_waits, role)
+        self.inline_bytes = None
         self._lender = lender
         self._recorded = tensor_class()  # the type of a tensor that is not, or no longer, lent
 
     def submit(self, task: Task, args: Sequence[Any] = (), thread: Thread = _ANY) -> int:
-        ticket = 0
+        ticket, at_home = 0, False
         recorded = self._recorded in map(type, args)
         if recorded and not self.on_host:
             self._check_not_own(args)
@@ -46,10 +45,10 @@ class DirectQueue(Queue):
                     or task.bookkeeping
                     or self.refusal
                     or observers
-                    or (recorded and not self._note_at_home(task, args))
                 ):
                     ticket = self.running = self.issued = clock.now = clock.now + 1
-            if ticket:
+                    at_home = not recorded or self._note_at_home(ticket, task, args)
+            if at_home:
                 self.thread, self.lent_scratch = get_ident(), []
                 task.function(self.context, *args)
                 if self.checks:
@@ -83,13 +82,10 @@ class DirectQueue(Queue):
             if type(arg) is self._recorded and not isinstance(arg.storage.chunk, _LentChunk):
                 self._lender.check_not_capturing("a hal.LoD or hal.Tensor")
 
-    def _note_at_home(self, task: Task, args: Sequence[Any]) -> bool:
-        """Note the next ticket on the tensors that have a record, unless one needs more care."""
+    def _note_at_home(self, ticket: int, task: Task, args: Sequence[Any]) -> bool:
+        """Note the ticket on the tensors that have a record, unless one needs more care."""
         recorded = [arg if type(arg) is self._recorded else None for arg in args]
-        storages, _ = hazards.at_home(self, recorded)
-        if storages is not None:
-            hazards.note_at_home(self, clock.now + 1, storages, task.writes, recorded)
-        return storages is not None
+        return hazards.note_at_home(self, ticket, recorded, task.writes, None) is not None
 
     def record_of(self, span: Span) -> Storage:
         """A record for lent memory, which all that is on the stream may have written."""

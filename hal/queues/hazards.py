@@ -53,29 +53,30 @@ class Aliases:
             self.writes = {line: ticket}
 
 
-def at_home(line: Timeline, args: Sequence[Any]) -> tuple[list[Storage] | None, int]:
-    """The memory among `args` if all of it has stayed on `line`, and in any case its bytes."""
-    storages, nbytes = [], 0
+def note_at_home(
+    line: Timeline, ticket: int, args: Sequence[Any], writes: Iterable[int], most: int | None
+) -> int | None:
+    """`note_uses` for memory that has all stayed on `line`, up to `most` bytes. Gives its bytes.
+
+    For other memory it gives None, and may have noted reads. So the ticket must be sent anyway.
+    `writes` has positions among `args`.
+    """
+    nbytes = 0
     for arg in args:
         if type(arg) in span_types:
             storage = arg.storage
             if storage.home is not line:
-                return None, sum([arg.nbytes for arg in args if type(arg) in span_types])
+                return None
+            storage.uses[line] = ticket
             nbytes += arg.nbytes
-            storages.append(storage)
-    return storages, nbytes
-
-
-def note_at_home(
-    line: Timeline, ticket: int, storages: list[Storage], writes: Iterable[int], args: Sequence[Any]
-) -> None:
-    """`note_uses` after `at_home`. `writes` has positions among `args`."""
-    for storage in storages:
-        storage.uses[line] = ticket
+    if most is not None and nbytes > most:
+        return None
     for position in writes:
         if args[position] is not None:
             storage = args[position].storage
-            storage.writer, storage.written = line, ticket
+            storage.writer = line
+            storage.written = ticket
+    return nbytes
 
 
 def note_written(line: Timeline, ticket: int, storage: Storage) -> None:

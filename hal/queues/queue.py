@@ -23,6 +23,7 @@ from hal.memory.span import Span
 from hal.queues import hazards
 from hal.queues.fault_log import FaultLog
 from hal.queues.faults import Fault
+from hal.queues.hazards import note_at_home
 from hal.queues.markers import DeviceTimeline
 from hal.queues.observers import observers
 from hal.queues.tasks import Job, Task, Thread, nothing
@@ -33,16 +34,15 @@ from hal.threads.pool import start_thread
 _CALLER, _HELPER = Thread.CALLER, Thread.HELPER  # an enum's attributes are slow to look up
 _BARRIER = Task("barrier", nothing, bookkeeping=True)
 _GATE = Task("gate", nothing)
+_INLINE_BYTES = 256 << 10  # a host kernel on fewer takes less time than a hand-over to the helper
 
 
 class Queue(DeviceTimeline):
-    # Below this many bytes, a host kernel takes less time than a hand-over to the helper thread.
-    inline_bytes = 256 << 10
-
     def __init__(self, context: Any, events: Any, driver_waits: bool, role: str) -> None:
         super().__init__(context, events)
         self.role = role  # what a trace calls it
         self.running = 0  # the ticket being sent
+        self.inline_bytes = _INLINE_BYTES if self.on_host else None  # the most a caller runs
         self.backlog: deque[Job] = deque()
         self.has_helper = False
         self.throttle = Throttle(self)
@@ -66,23 +66,16 @@ class Queue(DeviceTimeline):
         throttle = self.throttle
         if throttle.credit < 0 and not (task.bookkeeping or thread is _CALLER):
             throttle.pause()
-        # The fast path: the queue has caught up, and all the memory has stayed on it.
-        ticket = 0
+        # The fast path: the queue has caught up, and all the memory has stayed on it. If it has
+        # not, the ticket stays empty.
+        ticket, nbytes = 0, None
         try:
             with clock.lock:
-                storages, nbytes = hazards.at_home(self, args)
-                throttle.credit -= nbytes + throttle.call_cost
-                if not (
-                    storages is None
-                    or self.sent != self.issued
-                    or (self.on_host and nbytes > self.inline_bytes)
-                    or thread is _HELPER
-                    or self.refusal
-                    or observers
-                ):
+                if not (self.sent != self.issued or thread is _HELPER or self.refusal or observers):
                     ticket = self.running = self.issued = clock.now = clock.now + 1
-                    hazards.note_at_home(self, ticket, storages, task.writes, args)
-            if ticket:
+                    nbytes = note_at_home(self, ticket, args, task.writes, self.inline_bytes)
+            if nbytes is not None:
+                throttle.credit -= nbytes + throttle.call_cost
                 self.thread = get_ident()
                 task.function(self.context, *args)
                 if self.checks:
@@ -100,6 +93,7 @@ class Queue(DeviceTimeline):
                 self.sent = ticket
                 if clock.sleepers:
                     clock.wake()
+        throttle.credit -= sum([a.nbytes for a in args if isinstance(a, Span)], throttle.call_cost)
         return self._submit_ordered(Job(task, args), thread)
 
     def wait_for_gate(self, gate: Gate) -> None:
@@ -195,7 +189,7 @@ class Queue(DeviceTimeline):
         if thread is _HELPER or job.gate is not None or self.sent != self.issued:
             return False
         if (
-            self.on_host
+            self.inline_bytes is not None
             and thread is not _CALLER
             and sum(span.nbytes for span in {*job.reads, *job.writes}) > self.inline_bytes
         ):

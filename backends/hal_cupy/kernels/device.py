@@ -6,6 +6,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.resources import files
 from operator import attrgetter
 from typing import Any
@@ -30,7 +31,8 @@ class _Arguments(threading.local):
         values = (ctypes.c_int64 * _SLOTS)()
         start = ctypes.addressof(values)
         self._pointers = (ctypes.c_void_p * _SLOTS)(*range(start, start + 8 * _SLOTS, 8))
-        self.room = values, ctypes.addressof(self._pointers)
+        packers = [partial(pack, values, 0) for pack in _PACKERS]  # by the number of arguments
+        self.room = packers, ctypes.addressof(self._pointers)
 
 
 _arguments = _Arguments()
@@ -65,8 +67,8 @@ class GpuDevice(Device):
         is_alone = guard.runtime.getDeviceCount() == 1
 
         def start(stream: int, groups: int, *words: int) -> None:
-            values, pointers = _arguments.room
-            _PACKERS[len(words)](values, 0, *words)
+            packers, pointers = _arguments.room
+            packers[len(words)](*words)
             try:  # the guard costs a Python call, and a slower question to the driver
                 if (is_alone or current_device() == guard.index) and not guard.lost:
                     kernel(function, groups, 1, 1, group_size, 1, 1, 0, stream, pointers, 0)
@@ -83,8 +85,8 @@ class GpuDevice(Device):
                 issue(start, context.stream_number, (groups, *words, *integers), words)
                 return
             words += integers
-            values, pointers = _arguments.room
-            _PACKERS[len(words)](values, 0, *words)
+            packers, pointers = _arguments.room
+            packers[len(words)](*words)
             stream = context.stream_number
             try:  # `start`, without its call
                 if (is_alone or current_device() == guard.index) and not guard.lost:
