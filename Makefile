@@ -13,6 +13,8 @@ MARKS := -m "not network"
 else
 PY := .venv/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
+# .venv is installed without bytecode, which each run would otherwise compile again.
+unexport PYTHONDONTWRITEBYTECODE
 FOR_RUN := .venv/.run
 FOR_TEST := .venv/.test
 FOR_LINT := .venv/.lint
