@@ -36,6 +36,7 @@ class Guard:
         # What the thread has selected, how to change that, and what stands for this device.
         self.current, self.select = runtime.getDevice, runtime.setDevice
         self.own: int | None = index
+        self.is_alone = runtime.getDeviceCount() == 1  # so no other device can be current
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         try:

@@ -36,10 +36,13 @@ class GpuEvent(Event):
 
     def driver_query(self, marker: Lease) -> bool:
         guard = self.place.guard
-        status = guard.run(guard.runtime.eventQuery, marker.item)
-        if status not in (0, _NOT_READY):
+        if guard.is_alone and not guard.lost:  # a wait ends half a query late
+            status = guard.runtime.eventQuery(marker.item)
+        else:
+            status = guard.run(guard.runtime.eventQuery, marker.item)
+        if status and status != _NOT_READY:
             raise guard.device_error(guard.runtime.CUDARuntimeError(status))
-        return bool(status == 0)
+        return not status
 
     def driver_elapsed_ms(self, start: Lease, end: Lease) -> float:
         guard = self.place.guard

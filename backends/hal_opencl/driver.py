@@ -72,11 +72,14 @@ class PublicCalls:
         self.read: Callable[..., Any] = lambda queue, buffer, host, at, after, blocks: (
             cl.enqueue_copy(queue, host, buffer, src_offset=at, wait_for=after, is_blocking=blocks)
         )
-        # The arguments and status of clEnqueueNDRangeKernel, with `handle`s of queue and kernel.
+        # The arguments and status of clEnqueueNDRangeKernel, with `handle`s and `pointer`s.
         self.launch: Callable[..., int] = self._launch
 
     def handle(self, wrapper: Any) -> Any:
         return wrapper
+
+    def pointer(self, sizes: Any) -> Any:
+        return sizes
 
     def build(self, context: Any, source: str | bytes, options: Sequence[str]) -> Any:
         """A program for the context's device, of text or a binary. A CompileError holds the log."""
@@ -111,7 +114,10 @@ class PrivateCalls(PublicCalls):
         self._program, self._build = inner._Program, inner._Program._build
 
     def handle(self, wrapper: Any) -> Any:
-        return ctypes.c_void_p(wrapper.int_ptr)
+        return ctypes.c_void_p.from_param(wrapper.int_ptr)  # which ctypes need not convert again
+
+    def pointer(self, sizes: Any) -> Any:
+        return ctypes.byref(sizes)
 
     def build(self, context: Any, source: str | bytes, options: Sequence[str]) -> Any:
         program = self._program(*_program_of(context, source))

@@ -116,7 +116,7 @@ class Allocator(ABC):
             raise TypeError(advice)
         if nbytes is not None and (nbytes := operator.index(nbytes)) < 0:
             raise ValueError(advice)
-        self._pool.limit = nbytes
+        self._pool.set_limit(nbytes)
         if nbytes is not None and self.stats().reserved > nbytes:
             self.release()
 

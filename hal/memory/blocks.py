@@ -43,18 +43,13 @@ class FreeBlocks:
     """The free blocks in order of size, those of small and of large chunks apart."""
 
     def __init__(self) -> None:
-        self._sorted: dict[bool, list[tuple[int, int, Block]]] = {True: [], False: []}
+        self.by_size: dict[bool, list[tuple[int, int, Block]]] = {True: [], False: []}
 
     def __iter__(self) -> Iterator[Block]:
-        return iter([entry[2] for entries in self._sorted.values() for entry in entries])
-
-    def fitting(self, size: int, small: bool) -> Iterator[Block]:
-        """Blocks of at least `size`, the best fit first."""
-        entries = self._sorted[small]
-        return (entries[i][2] for i in range(bisect_left(entries, (size,)), len(entries)))
+        return iter([entry[2] for entries in self.by_size.values() for entry in entries])
 
     def remove(self, block: Block) -> None:
-        entries = self._sorted[block.small]
+        entries = self.by_size[block.small]
         del entries[bisect_left(entries, (block.size, block.serial))]
         block.free = False
 
@@ -68,15 +63,13 @@ class FreeBlocks:
             _absorb(previous, block)
             block = previous
         block.free = True
-        insort(self._sorted[block.small], (block.size, block.serial, block))
+        insort(self.by_size[block.small], (block.size, block.serial, block))
 
     def trim(self, block: Block, size: int) -> None:
         """Cut a taken `block` down to `size`, and make the rest free."""
-        if block.size == size:
-            return
         rest = Block(block.chunk, block.chunk_size, block.small)
         rest.offset, rest.size = block.offset + size, block.size - size
-        rest.pending = dict(block.pending)
+        rest.pending = block.pending.copy()
         rest.previous, rest.next = block, block.next
         if block.next is not None:
             block.next.previous = rest
@@ -86,7 +79,8 @@ class FreeBlocks:
 
 def _absorb(block: Block, following: Block) -> None:
     for queue, ticket in following.pending.items():
-        block.pending[queue] = max(ticket, block.pending.get(queue, 0))
+        if ticket > block.pending.get(queue, 0):
+            block.pending[queue] = ticket
     block.size += following.size
     block.next = following.next
     if following.next is not None:

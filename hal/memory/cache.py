@@ -38,7 +38,7 @@ class Cache:
             try:
                 position, storage = -1, recent[-1]
                 if spare is not None:
-                    position, storage = recent.index(spare), spare
+                    position, storage = -1 if storage is spare else recent.index(spare), spare
                 elif storage.capacity != nbytes and len(recent) <= _SEARCHED:
                     position = [each.capacity for each in recent].index(nbytes)
                     storage = recent[position]
@@ -58,10 +58,13 @@ class Cache:
                     return allocation
             except (IndexError, ValueError):  # there is none, or another thread came between
                 pass
-        check_usable(self.place)
+        if unusable:
+            check_usable(self.place)
         if not nbytes:
             return Allocation(Storage(self.place, Chunk(0), 0, 0))
-        allocation = self._take_from_pool(nbytes, queue, running)
+        if nbytes > self.pool.largest:
+            raise self._out_of_memory(nbytes)
+        allocation = self.pool.take(nbytes, queue, running) or self._retry(nbytes, queue, running)
         for watcher in watchers:
             watcher()
         return allocation
@@ -73,34 +76,32 @@ class Cache:
         """
         recent, best, size = self.recent, None, _SPARE + 1
         if nbytes and self.pool.limit is None and len(recent) <= _SEARCHED:
-            for storage in recent:
+            for storage in reversed(recent):
                 if (
                     nbytes <= storage.capacity < size
                     and storage.home is queue
                     and storage.uses.get(queue, 0) < running
                 ):
                     best, size = storage, storage.capacity
+                    if size == nbytes:
+                        break
         return self.take(nbytes, queue, running, best)
 
-    def _take_from_pool(self, nbytes: int, queue: Progress | None, running: int) -> Allocation:
-        pool = self.pool
-        if nbytes <= pool.largest:
-            if found := pool.take(nbytes, queue, running):
-                return found
-            gc.collect()  # tensors in reference cycles
-            if pool.refused:  # other allocators may cache memory of the same device
-                for other in everyone:
-                    alike = other.place.is_host == self.place.is_host
-                    if alike and not (unusable and other.place in unusable):
-                        other.pool.release(running)
-            if found := pool.take(nbytes, queue, running):
-                return found
+    def _retry(self, nbytes: int, queue: Progress | None, running: int) -> Allocation:
+        gc.collect()  # tensors in reference cycles
+        if self.pool.refused:  # other allocators may cache memory of the same device
+            for other in everyone:
+                alike = other.place.is_host == self.place.is_host
+                if alike and not (unusable and other.place in unusable):
+                    other.pool.release(running)
+        if found := self.pool.take(nbytes, queue, running):
+            return found
         raise self._out_of_memory(nbytes)
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         pool = self.pool
         pool.collect()
-        gated, needed = pool.gated_bytes(), max(pool.block_size(nbytes), nbytes)
+        gated, needed = pool.gated_bytes(), pool.block_size(nbytes)
         if nbytes > pool.cap and pool.cap < pool.capacity:
             cause = f"one buffer is capped at {describe(pool.cap)}, however much is free"
             remedy = "Split the data over several tensors"

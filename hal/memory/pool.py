@@ -18,6 +18,7 @@ Nor can it follow itself: the program may have dropped its arguments already.
 from __future__ import annotations
 
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -57,6 +58,7 @@ class Pool:
         self.cap = cap  # on one chunk
         self.caching = caching
         self.limit: int | None = None
+        self.largest, self._small_chunk = cap, SMALL_CHUNK  # under that limit
         self.lock = threading.RLock()
         self.dropped: list[Storage] = []  # by their owners, who append without the lock
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
@@ -69,24 +71,27 @@ class Pool:
         self._chunks: set[Block] = set()
         self._torn = False  # an exception has cut a change short
 
-    @property
-    def largest(self) -> int:
-        return self.cap if self.limit is None else min(self.cap, self.limit)
+    def set_limit(self, limit: int | None) -> None:
+        largest = self.cap if limit is None else min(self.cap, limit)
+        small_chunk = SMALL_CHUNK if limit is None else min(SMALL_CHUNK, limit // 16)
+        self.limit, self.largest, self._small_chunk = limit, largest, small_chunk
 
     def block_size(self, nbytes: int) -> int:
-        return min(_round_up(nbytes, self._alignment), self.largest) if self.caching else nbytes
+        size = nbytes + -nbytes % self._alignment if self.caching else nbytes
+        return size if size <= self.largest else max(self.largest, nbytes)
 
     def take(self, nbytes: int, queue: Progress | None, running: int) -> Allocation | None:
         """Memory that `queue` (None: the host) may use at once, or None if all is full."""
-        size = max(self.block_size(nbytes), nbytes)
-        small_chunk = SMALL_CHUNK if self.limit is None else min(SMALL_CHUNK, self.limit // 16)
-        small = self.caching and size <= small_chunk // 2
+        size, small_chunk = self.block_size(nbytes), self._small_chunk
+        small = self.caching and 2 * size <= small_chunk
+        # Each batch has other sizes, so most of a job's results come this way.
+        if found := self._locked(self._reuse, nbytes, size, small, queue, running):
+            return found
         reuse = partial(self._locked, self._reuse, nbytes, size, small, queue, running)
         grow = partial(self._locked, self._grow, nbytes, size, small, queue)
-        while not (found := reuse()) and not running and self._let_work_catch_up(size):
-            pass
-        if found:
-            return found
+        while not running and self._let_work_catch_up(size):
+            if found := reuse():
+                return found
         outgrown = self._locked(
             lambda: [b for b in self._blocks if b.whole and not b.small and b.size < size]
         )
@@ -97,7 +102,7 @@ class Pool:
         if small:
             roomy = small_chunk
         else:
-            roomy = size if self._tight(size) or not self.caching else _round_up(size, SMALL_CHUNK)
+            roomy = size + (0 if self._tight(size) or not self.caching else -size % SMALL_CHUNK)
         if found := grow(min(roomy, self.cap)):
             return found
         self._wait(self._unowned(), running)
@@ -172,7 +177,7 @@ class Pool:
                 storage.drop_view()
                 self.allocated -= block.size
                 self._admit(block)
-        if self._busy:
+        if self._busy_bytes:
             due: list[Block] = []
             self._busy.hand_over(due.append)
             for block in due:
@@ -192,8 +197,9 @@ class Pool:
         return False
 
     def _admit(self, block: Block) -> None:
-        for queue, ticket in list(block.pending.items()):
-            if self.caching and queue is block.queue and not queue.gated(ticket):
+        for queue, ticket in block.pending.copy().items():
+            own = self.caching and queue is block.queue
+            if own and (ticket <= queue.sent or not queue.gated(ticket)):
                 continue
             if not queue.passed(ticket):
                 self._busy.add(queue, ticket, block)
@@ -217,16 +223,22 @@ class Pool:
         running: int,
         anywhere: bool = False,
     ) -> Allocation | None:
-        self._collect()
-        # A request must not pin a far larger chunk: when memory is tight, one of twice its size.
-        too_large = 2 * size if self._tight(size) else max(16 * size, _HUGE_CHUNK + 1)
-        for block in self._blocks.fitting(size, small):
-            if (small or anywhere or block.chunk_size < too_large) and _ready(
-                block, queue, running
-            ):
-                self._blocks.remove(block)
+        if self.dropped or self._busy_bytes:
+            self._collect()
+        entries = self._blocks.by_size[small]
+        for i in range(bisect_left(entries, (size,)), len(entries)):
+            block = entries[i][2]
+            if (
+                small or anywhere or block.chunk_size < 2 * size or self._may_pin(block, size)
+            ) and _ready(block, queue, running):
+                del entries[i]
+                block.free = False
                 return self._hand_out(block, nbytes, size, queue)
         return None
+
+    def _may_pin(self, block: Block, size: int) -> bool:
+        """Whether a request may keep a chunk of twice its size or more from being given back."""
+        return not self._tight(size) and block.chunk_size < max(16 * size, _HUGE_CHUNK + 1)
 
     def _grow(
         self, nbytes: int, size: int, small: bool, queue: Progress | None, chunk_size: int
@@ -246,14 +258,16 @@ class Pool:
         return self._hand_out(block, nbytes, size, queue)
 
     def _hand_out(self, block: Block, nbytes: int, size: int, queue: Progress | None) -> Allocation:
-        self._blocks.trim(block, min(block.size, _round_up(size, self._alignment)))
+        if (size := size + -size % self._alignment) < block.size:
+            self._blocks.trim(block, size)
         storage = Storage(self.place, block.chunk, block.offset, nbytes, queue)
         storage.block, storage.uses, block.queue = block, block.pending, queue
         allocation = Allocation(storage)
         storage.give_back = partial(self.dropped.append, storage)
         allocation._on_drop, block.owned = storage.give_back, True
         self.allocated += block.size
-        self.peak_allocated = max(self.peak_allocated, self.allocated)
+        if self.allocated > self.peak_allocated:
+            self.peak_allocated = self.allocated
         return allocation
 
     def _give_back(self, blocks: Iterable[Block]) -> None:
@@ -282,14 +296,10 @@ class Pool:
 
 
 def _ready(block: Block, queue: Progress | None, running: int) -> bool:
-    for user, ticket in list(block.pending.items()):
+    for user, ticket in block.pending.copy().items():
         if user is queue and (not running or ticket < running):
             continue
         if not user.passed(ticket):
             return False
         del block.pending[user]
     return True
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -116,7 +116,9 @@ def changed(span: S, **fields: Any) -> S:
 
 def as_constant(span: S) -> S:
     """For values that never change again, so that kernels may keep plans with them."""
-    return changed(span, readonly=True, plans={})
+    form = span.shape, span.dtype, span.nbytes, span.lod, span.layout, span.byte_offset
+    constant: S = new_span(span.allocation, *form, True, {})
+    return constant
 
 
 def unowned(span: S) -> S:

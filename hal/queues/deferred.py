@@ -35,7 +35,7 @@ def from_finalizer(action: Action, work: Work | None = None) -> Action:
 
 def sweep() -> None:
     """Run the actions whose work is done."""
-    while _incoming or _waiting or _due:
+    while _incoming or _waiting.heaps or _due:
         _find_due()
         if not _due:
             return

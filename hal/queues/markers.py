@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -45,6 +46,8 @@ class DeviceTimeline(Timeline):
     def marker(self, ticket: int) -> Any:
         """The earliest marker that covers a sent ticket, or None if it is done."""
         with self._markers_lock:
+            while self._markers and self._markers[0][0] <= self.done:
+                del self._markers[0]
             if ticket <= self.done:
                 return None
             position = bisect_left(self._markers, ticket, key=_ticket_of)
@@ -65,7 +68,8 @@ class DeviceTimeline(Timeline):
                 while self.done < ticket and markers[0][0] <= self.sent:
                     if not self.events.driver_query(markers[0][1]):
                         break
-                    self.done = markers[0][0]
+                    if markers[0][0] > self.done:  # a wait may have come further meanwhile
+                        self.done = markers[0][0]
                     del markers[0]
             except DeviceError as error:
                 self._lose(error)
@@ -75,7 +79,13 @@ class DeviceTimeline(Timeline):
     def wait(self, ticket: int, deadline: float | None = None) -> None:
         if ticket > self.done:
             self.wait_sent(ticket, deadline)
-            poll_until(lambda: self.passed(ticket), deadline)
+            try:
+                if not self.lost and (marker := self.marker(ticket)) is not None:
+                    poll_until(partial(self.events.driver_query, marker), deadline)
+                    if ticket > self.done:
+                        self.done = ticket  # `marker` lets go of those up to here
+            except DeviceError as error:
+                self._lose(error)
             if ticket > self.done:
                 raise DeviceError(self.lost)
 

@@ -117,6 +117,11 @@ class Queue(DeviceTimeline):
 
     def barrier(self) -> int:
         """A ticket behind all queued work, and behind what others put on the stream themselves."""
+        if current_recorder() is None:
+            with clock.lock:
+                if self.sent == self.issued and not (self.on_host or self.refusal or observers):
+                    self.sent = self.issued = clock.now = clock.now + 1
+                    return self.sent
         return self._submit_ordered(Job(_BARRIER, ()))
 
     def close(self, refusal: Callable[[], Exception]) -> bool:

@@ -83,7 +83,8 @@ def scratch(context: Context, shape: tuple[int, ...], dtype: Any, pinned: bool =
     elif queue.planning:
         allocation = cache_of(context.allocator).take(nbytes, queue, queue.running)
     else:
-        allocation = cache_of(context.allocator).take_briefly(nbytes, queue, queue.running)
+        cache = context._results or cache_of(context.allocator)
+        allocation = cache.take_briefly(nbytes, queue, queue.running)
     tensor = new_span(allocation, shape, dtype, nbytes)
     if (noting := recording.get()) is not None:
         noting.note_scratch(tensor)

@@ -201,7 +201,7 @@ class Context(ABC):  # noqa: B024  (its hooks are marked `required`)
         ticket = queue.barrier()
         queue.wait(ticket)
         deferred.sweep()
-        if fault := first_failure(queue.log.take(ticket)):
+        if (faults := queue.log.take(ticket)) and (fault := first_failure(faults)):
             fault.throw()
 
     def handle(self, kind: str) -> Any:

@@ -234,7 +234,7 @@ def in_a_kernel(context, function):
 def test_scratch_of_several_sizes_takes_turns_in_one_block(monkeypatch):
     context = simulated.new_place().context
     in_a_kernel(context, lambda: plugin.scratch(context, (9000,), "u1"))
-    monkeypatch.setattr(context.allocator._cache, "_take_from_pool", None)
+    monkeypatch.setattr(context.allocator._cache.pool, "take", None)
     for size in (10, 5000, 9000, 700):
         in_a_kernel(context, lambda size=size: plugin.scratch(context, (size,), "u1"))
     assert context.allocator.stats().peak_allocated < 10_000

@@ -64,7 +64,7 @@ class GpuDevice(Device):
     def build(self, source: str, name: str, group_size: int) -> Launch:
         function, guard = self.compile(source, name), self.guard
         kernel, current_device = binding.api().launchKernel, guard.runtime.getDevice
-        is_alone = guard.runtime.getDeviceCount() == 1
+        is_alone = guard.is_alone
 
         def start(stream: int, groups: int, *words: int) -> None:
             packers, pointers = _arguments.room

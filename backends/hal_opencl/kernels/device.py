@@ -17,6 +17,7 @@ from hal_opencl import driver
 # Their native_exp is the hardware's, good to two units in the last place. Others promise nothing.
 _NVIDIA, _AMD = 0x10DE, 0x1002
 _UNKNOWN = object()
+_Size = ctypes.c_size_t * 1
 _pack = struct.Struct("q").pack
 
 
@@ -33,6 +34,7 @@ class OpenClDevice(Device):
             min(cl_device.max_work_group_size, cl_device.max_work_item_sizes[0]),
             min(cl_device.local_mem_size, 48 << 10),
         )
+        self.groups_at_once = 2 * cl_device.max_compute_units if ptx >= 800 else 0
         self.cl_device = cl_device
         self.chunks: dict[int, Any] = {}  # by base_ptr
         # Two queues that write one cl_mem at once are undefined, so each allocation gets a
@@ -82,7 +84,8 @@ class OpenClDevice(Device):
         set_buffer, set_bytes = kernel.set_arg, calls.set_bytes
         chunks = self.chunks if self._avoids_sub_buffers else {}  # `locate`, without a call
         enqueue, handle, flush = calls.launch, calls.handle(kernel), not self._starts_unflushed
-        items, group = (ctypes.c_size_t * 1)(), (ctypes.c_size_t * 1)(group_size)
+        items = calls.pointer(total := _Size())
+        group = calls.pointer(_Size(group_size))
         lock = threading.Lock()  # a kernel's arguments are shared by all threads
         # What they are now. Chunks are released by hand; any other buffer would stay alive here.
         last: list[Any] = [_UNKNOWN] * kernel.num_args
@@ -94,10 +97,8 @@ class OpenClDevice(Device):
             set_bytes(kernel, i + 1, _pack(offset))
             last[i + 1], last[i] = offset, remembered
 
-        def send(context: Any, handle: Any, items: Any) -> None:
-            if status := enqueue(
-                context.queue_handle, handle, 1, None, items, group, 0, None, None
-            ):
+        def conclude(context: Any, status: int) -> None:
+            if status:
                 cause = cl.status_code.to_string(status, "status %d")
                 raise DeviceError(f"OpenCL failed to launch {name}: {cause}")
             if flush:
@@ -117,14 +118,15 @@ class OpenClDevice(Device):
                 set_bytes(own, 2 * i + 1, _pack(offset))
             for position, value in enumerate(integers, 2 * len(tensors)):
                 set_bytes(own, position, _pack(value))
-            its_handle, count = calls.handle(own), (ctypes.c_size_t * 1)(groups * group_size)
+            its_handle, count = calls.handle(own), calls.pointer(_Size(groups * group_size))
 
             def start(context: Any) -> None:
                 held = []
                 for position, tensor in viewed:
                     held.append(view := device_view(tensor))
                     own.set_arg(position, view)
-                send(context, its_handle, count)
+                queue = context.queue_handle
+                conclude(context, enqueue(queue, its_handle, 1, None, count, group, 0, None, None))
 
             return start
 
@@ -155,8 +157,10 @@ class OpenClDevice(Device):
                         last[i] = tuple(integers)
                 except cl.Error as error:
                     raise DeviceError(f"OpenCL failed to launch {name}: {error}") from error
-                items[0] = groups * group_size
-                send(context, handle, items)
+                total[0] = groups * group_size
+                status = enqueue(context.queue_handle, handle, 1, None, items, group, 0, None, None)
+            if status or flush:
+                conclude(context, status)
 
         return launch
 
