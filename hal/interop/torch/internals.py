@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial, reduce, wraps
 from typing import Any, TypeVar, cast
 
@@ -51,12 +52,32 @@ private("autograd.forward_ad._current_level")
 private("_C.DispatchKeySet.raw_repr")
 _ALWAYS = private("_C.DispatchKeySet")(private("_C.DispatchKey.BackendSelect"))
 _UNUSUAL = ~_ALWAYS.add(private("_C.DispatchKey.ADInplaceOrView")).raw_repr()
+_Guards = private("_C._dynamo.guards.TensorGuards")
+
+
+def like(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells in one call whether others are contiguous, and differ from these only in their rows.
+
+    It also says no for one tensor given twice, and if the thread's dispatch keys have changed.
+    """
+    sizes = [[None, *x.shape[1:]][: x.ndim] for x in tensors]
+    strides = [[math.prod(x.shape[i + 1 :]) for i in range(x.ndim)] for x in tensors]
+    guards = _Guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return guards.check  # type: ignore[no-any-return]
+
+
+# Reading the keys takes three times as long as seeing that they are as they were.
+_probe = torch.empty((), device="cpu")
+_as_at_import: Callable[[Any], bool] = (
+    (lambda x: False) if _included().raw_repr() & _UNUSUAL else like([_probe])
+)
 
 
 def watched() -> Any:
     """Whether a mode, a tracer or a transform is at work."""
     return (
-        _included().raw_repr() & _UNUSUAL
+        (not _as_at_import(_probe) and _included().raw_repr() & _UNUSUAL)
+        or dispatch_modes()  # whose key a guard may overlook
         or _forward_ad._current_level >= 0
         or (_function_mode() and not _only_a_default_device())
     )

@@ -94,6 +94,7 @@ class Script:
         self.made: list[StandIn] = []
         self.lods: dict[int, str] = {}  # by id, the argument that each stands for
         self.reading: list[str] = []
+        self.comparing: list[str] = []  # what `internals.like` makes needless
         self.ending: list[str] = []
         self.wanted: list[Any] = []
 
@@ -157,7 +158,7 @@ class Script:
         ]
         self.given[name] = x
         if not known:
-            self.miss_if(" or ".join(differences))
+            self.comparing.append(f"if {' or '.join(differences)}: return")
         rows = [self.notes.size(f"{name}_0", size) for size in x.shape[:1]]
         self.inputs.append(StandIn(name, (*rows, *x.shape[1:]), x.dtype, x.device, past))
         return self.inputs[-1]
@@ -187,10 +188,7 @@ class Script:
             body = [f"    {line}" for line in [*work, "pass"]]
             work = ["token = team.set(TEAM)", "try:", *body, "finally: team.reset(token)"]
         work = [*self.notes.lines(self.wanted), *work]
-        used = set(re.findall(r"(\w+)_at\b", "\n".join(work)))
-        for name in filter(used.__contains__, self.given):
-            self.reading.append(f"{name}_at = ({name}_dense := {name}.contiguous()).data_ptr()")
-            self.miss_if(f"not {name}_at or {_lazy(f'{name}_dense', self.given[name])}")
+        self._read_addresses(set(re.findall(r"(\w+)_at\b", "\n".join(work))))
         lines = [
             "try:",
             f"    stream = {self.constant(stream.current)}()",
@@ -204,6 +202,22 @@ class Script:
         exec(compile(source, f"<replay of {self.name}>", "exec"), self.scope)
         self.scope["replay"].source = source
         return self.scope["replay"]  # type: ignore[no-any-return]
+
+    def _read_addresses(self, used: set[str]) -> None:
+        names, tensors = [name for name in self.given if name in used], [*self.given.values()]
+        for name in names:
+            self.comparing += [
+                f"{name}_at = ({name}_dense := {name}.contiguous()).data_ptr()",
+                f"if {_lazy(f'{name}_dense', self.given[name])}: return",
+            ]
+        alike = f"{self.constant(internals.like(tensors))}({', '.join(self.given)})"
+        self.reading += [
+            f"if {not any(x.is_neg() or x.is_conj() for x in tensors)} and {alike}:",
+            "    " + "; ".join([*(f"{name}_at = {name}.data_ptr()" for name in names), "pass"]),
+            "else:",
+            *(f"    {line}" for line in [*self.comparing, "pass"]),
+        ]
+        self.miss_if(" or ".join(f"not {name}_at" for name in names) or "False")
 
     def _word(self, word: Any) -> str:
         if type(word) is not Address:
