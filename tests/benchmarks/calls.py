@@ -76,7 +76,8 @@ def attention(ht, count=256, width=64):
         return out, *torch.autograd.grad(out, (x, scores), grad)
 
     variants = {"PyTorch": plain, "PyTorch from offsets": from_offsets, "hal": ours, "floor": floor}
-    return measure(batch, {name: partial(step, f) for name, f in variants.items()}, 200)
+    # Several steps in a turn: a lone one finds the caches as the variant before it left them.
+    return measure(batch, {name: partial(step, f) for name, f in variants.items()}, 50, 10)
 
 
 def bags(ht, count=65_536, length=20, rows=10_000_000, width=128):

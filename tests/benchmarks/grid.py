@@ -11,6 +11,7 @@ from hal.cli import output
 from hal.cli.grid import cells, timing, workloads
 
 ODD_WIDTHS = (3, 50, 300)
+FIRST_CALLS = 5  # each on a new LoD; the best counts
 
 
 def run(session, sections):
@@ -57,20 +58,21 @@ def _attempt(measure, *args):
 
 
 def _peer_first_call(rivals, cell, steady):
-    seconds, name = rivals.first_call(cell, steady) if steady else (0, None)
+    seconds, name = rivals.first_call(cell, steady, FIRST_CALLS) if steady else (0, None)
     return {"best_peer": name, "peer_seconds": seconds} if name else {}
 
 
 def _first_call(cell, place):
     """From offsets on the host to the result: checking, upload, tile plan and kernel."""
     watch = timing.wall_clock(lambda result: place.context.synchronize())
-    place.context.synchronize()
     samples = []
-    for _ in range(2):  # the better of two, as for the peers
+    for _ in range(FIRST_CALLS):  # in a row, as for the peers
+        result = None
+        place.allocator.stats()  # takes in dropped memory, whose sizes a new batch would not have
+        place.context.synchronize()
         seconds, result = watch(lambda: cell.call(place, hal.LoD([cell.work.offsets]))(), 1)
-        cell.check(result)
         samples.append(seconds)
-        del result
+    cell.check(result)
     return {"seconds": min(samples)}
 
 

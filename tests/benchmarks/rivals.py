@@ -71,7 +71,7 @@ class Rivals:
             return {"dropped": f"{type(error).__name__}: {error}".partition("\n")[0][:200]}
         return {**entry, "seconds": seconds}
 
-    def first_call(self, cell, steady):
+    def first_call(self, cell, steady, times):
         """The best time from offsets on the host, with the peer's name. Compiling stays free."""
         best = (np.inf, None)
         timed = [peer for peer in self._peers(cell) if "seconds" in steady[peer.name]]
@@ -81,7 +81,7 @@ class Rivals:
                 def call(peer=peer):
                     return peer.prepare(Inputs(cell.work, self.data))()
 
-                seconds = min(self.watch(call, 1)[0] for _ in range(2))
+                seconds = min(self.watch(call, 1)[0] for _ in range(times))
                 best = min(best, (seconds, peer.name))
         return best
 
