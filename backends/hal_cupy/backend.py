@@ -28,6 +28,9 @@ class GpuPlace(Place):
         properties = runtime.getDeviceProperties(self.index)
         self.guard = self.vendor.guard_class(self.index)
         self.device = GpuDevice(self.vendor, self.guard, properties)
+        if not self.vendor.is_hip:  # where groups that wait have not been tried
+            each = properties["sharedMemPerMultiprocessor"] // (48 << 10)
+            self.device.groups_at_once = properties["multiProcessorCount"] * each
         self.spare_events: dict[bool, list[int]] = {False: [], True: []}  # by timing
         self.capturing = threading.Lock()  # CUDA refuses to wait for a whole device meanwhile
         self.peers: dict[int, bool] = {}  # whether it reaches each other device

@@ -270,7 +270,7 @@ REDUCERS["prod"] = Reducer(
 
 def _lift_moments(rows: Rows) -> State:
     count, pivot = rows.size.astype(rows.x.dtype), where(rows.size > 0, rows.some, 0)
-    offset = quick_div(fold("add", rows.x - pivot), quick_max(count, 1))
+    offset = fold("add", rows.x - pivot) * quick_inverse(quick_max(count, 1))
     distance = rows.x - pivot - offset
     return count, pivot, offset, fold("add", distance * distance)
 
@@ -285,6 +285,12 @@ def _combine_moments(a: State, b: State) -> State:
 
 def _variance(s: Sequence) -> Expr:
     return quick_div(s.state[3], s.length - s.correction)
+
+
+def _deviation(s: Sequence) -> Expr:
+    """A GPU branches for the root of 0 or NaN, which short sequences often have."""
+    variance = _variance(s)
+    return where(variance > 0, sqrt(where(variance > 0, variance, 1)), variance)
 
 
 def _deviation_rule(s: Sequence, divisor: Expr) -> Expr:
@@ -324,12 +330,12 @@ REDUCERS["var"] = Reducer(
 REDUCERS["std"] = Reducer(
     takes=FLOATS,
     fold=_MOMENTS,
-    finish=lambda s: sqrt(_variance(s)),
+    finish=_deviation,
     empty=0,
     corrected=True,
     reference=lambda rows, correction: rows.std(0, ddof=correction),
     gradient=Gradient(
-        lambda s: _deviation_rule(s, (s.length - s.correction) * sqrt(_variance(s))),
+        lambda s: _deviation_rule(s, (s.length - s.correction) * _deviation(s)),
         _std_reference,
         _MOMENTS,
         cancels=True,

@@ -430,6 +430,16 @@ def join_rows(
     """
 
 
+@_declare("out", instead_of=("copy_rows",))
+def try_copy_rows(
+    context: Context, x: Tensor, offsets: Tensor, starts: Tensor, out: Tensor
+) -> None:
+    """`copy_rows` with a step of 1, queued before the host knows where `offsets` end.
+
+    If that is not at the rows of `out`, it reads no row of `x`, and need not write.
+    """
+
+
 @_declare("out", any_dtype=True, instead_of=("fill", "pad_rows"))
 def mask_rows(context: Context, lengths: Tensor, one: Any, out: Tensor) -> None:
     """`out[i, j]` is the NumPy scalar `one` if `j < lengths[i]` (any integers), and else 0."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from hal.kernels.signatures import MOST_COUNTED
 from hal.memory.span import rows_of, view_of
 from hal.ops import unseen
 from hal.ops.call import Call
+from hal.queues.tasks import nothing
 from hal.transfers import copies
 
 
@@ -43,9 +45,9 @@ def offsets(
     return out if ends.size else call.vouch(out)
 
 
-def total(offsets: Tensor) -> int:
+def total(offsets: Tensor, meanwhile: Callable[[], object] = nothing) -> int:
     """Waits."""
-    return int(copies.read_next(rows_of(offsets, offsets.size - 1, offsets.size))[0])
+    return int(copies.read_next(rows_of(offsets, offsets.size - 1, offsets.size), meanwhile)[0])
 
 
 def awaited(call: Call, offsets: Tensor) -> Snapshot:
@@ -117,14 +119,14 @@ def sliced(call: Call, level: Indices, starts: Any, lengths: Any) -> tuple[Indic
     return (Snapshot(edges, rows), firsts) if (rows := total(edges)) < MOST_COUNTED else None
 
 
-def picked(call: Call, level: Indices, ids: Tensor) -> tuple[Indices, Tensor] | None:
+def picked(call: Call, level: Indices, ids: Tensor) -> tuple[Tensor, Tensor]:
     """The offsets of the sequences with these int64 numbers, and their first rows.
 
-    None if there is no such sequence, or the sum is beyond all memory.
+    They end at `MOST_COUNTED` if there is no such sequence, or the sum is beyond all memory.
     """
     firsts, count = unseen.new(call, ids.size), level.extent()[0]
     edges = offsets(call, None, ids, "picked", count, other=level.on(call.place), firsts=firsts)
-    return (Snapshot(edges, rows), firsts) if (rows := total(edges)) < MOST_COUNTED else None
+    return edges, firsts
 
 
 def expanded(

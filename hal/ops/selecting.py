@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -11,10 +12,12 @@ import numpy as np
 from hal.data import creation, operands
 from hal.data.indices import Indices
 from hal.data.lod import NO_LOD, LoD, from_levels, levels_of, with_innermost
+from hal.data.snapshots import Snapshot
 from hal.data.tensor import Tensor
 from hal.dtypes import BOOL, BYTE, INT64, UINT64
-from hal.errors import LoDError
+from hal.errors import LoDError, OutOfMemoryError
 from hal.kernels.dispatch import run_anywhere
+from hal.kernels.signatures import MOST_COUNTED
 from hal.memory.span import rows_of, view_of
 from hal.ops import counting, unseen
 from hal.ops.batch import Batch, joined, offsets
@@ -24,6 +27,8 @@ from hal.ops.rearranging import moved_back
 from hal.ops.record import Operator, Result, regrouped
 
 __all__ = ["sequence_filter", "sequence_head", "sequence_select", "sequence_tail"]
+
+_WORTH_A_GUESS = 8 << 20  # bytes; a smaller copy is over before the host has its size
 
 
 def sequence_head(x: Tensor, n: int) -> Tensor:
@@ -176,8 +181,8 @@ def sequence_select(x: Tensor, ids: Tensor) -> Tensor:
         return take(call, x, flat_ids(call, picks, len(x)))
     call.level = levels[0]
     plain = len(levels) == 1 and picks.size and picks.dtype == INT64
-    if plain and (found := counting.picked(call, levels[0], picks)):
-        return _copy(call, found[1], found[0], from_levels([found[0]]))
+    if plain and (out := _picked(call, levels[0], picks)) is not None:
+        return out
     starts, ends = (take(call, side, picks) for side in counting.bounds(call, levels[0]))
     if levels[1:]:
         _deep_copies_must_fit(call, starts, ends, levels[1:])
@@ -190,6 +195,30 @@ def sequence_select(x: Tensor, ids: Tensor) -> Tensor:
         ]
         kept.append(counting.awaited(call, counting.offsets(call, starts, ends)))
     return _copy(call, starts, kept[-1], from_levels(kept))
+
+
+def _picked(call: Call, level: Indices, ids: Tensor) -> Tensor | None:
+    """None if an id is bad, or the result beyond all memory."""
+    x, guessed = call.x, []
+    edges, firsts = counting.picked(call, level, ids)
+
+    def guess() -> None:
+        """As many ids as sequences most likely reorder them, which leaves the size as it is."""
+        if (
+            ids.size == x.lod.count()
+            and x.nbytes >= _WORTH_A_GUESS
+            and call.offers("try_copy_rows")
+        ):
+            with suppress(OutOfMemoryError):
+                guessed.append(call.run("try_copy_rows", x, edges, firsts, call.new(x.shape)))
+
+    if (rows := counting.total(edges, guess)) >= MOST_COUNTED:
+        return None
+    lod = from_levels([kept := Snapshot(edges, rows)])
+    if guessed and rows == x.shape[0]:
+        return view_of(guessed[0], x.shape, lod)
+    guessed.clear()
+    return _copy(call, firsts, kept, lod)
 
 
 def _picks(call: Call, ids: Tensor, count: int, each: str) -> Tensor:

@@ -20,6 +20,7 @@ from hal.tiles import (
     products,
     reductions,
     scans,
+    softmax,
     sorting,
     weighted,
 )
@@ -31,6 +32,7 @@ __all__ = ["Device", "GroupSizeError", "Launch", "register"]
 _KERNELS = (
     moves.fill,
     moves.copy_rows,
+    moves.try_copy_rows,
     moves.join_rows,
     moves.pad_rows,
     moves.window_rows,
@@ -39,7 +41,7 @@ _KERNELS = (
     reductions.sequence_pool,
     reductions.embedding_pool,
     reductions.embedding_pool_mixed,
-    reductions.sequence_softmax,
+    softmax.sequence_softmax,
     arithmetic.sequence_softmax_grad,
     arithmetic.sequence_pool_grad,
     arithmetic.add,

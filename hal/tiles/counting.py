@@ -8,9 +8,11 @@ import numpy as np
 
 from hal.plugin import Tensor, scratch, signatures
 from hal.tiles.device import Device, Launch
+from hal.tiles.mapping import map_tiles
 
 _KINDS = ("clipped", "combinations", "product", "slices", "picked")  # these two as in the source
 _TURNS = 7
+_CACHED = 2 << 20  # offsets
 _MOST_GROUPS = 2048  # each reads the totals of those before it
 
 
@@ -25,22 +27,34 @@ def count_offsets(
     out: Tensor,
 ) -> None:
     launch, tile = _kernel(context.device, "count_tiles")
-    count = max(ends.size, 1)
-    run = -(-count // (tile * _MOST_GROUPS)) * tile
-    groups = -(-count // run)
+    sequences = max(ends.size, 1)
+    run = -(-sequences // (tile * _MOST_GROUPS)) * tile
+    groups = -(-sequences // run)
     totals = scratch(context, (groups,), np.int64)
 
-    def count_into(to: Tensor, groups: int, firsts: Tensor | None, finishes: int) -> None:
+    def count(groups: int, finishes: int, kind: str, n: int, *tensors: Tensor | None) -> None:
+        starts, ends, firsts, to = tensors
         given = int(starts is not None), int(firsts is not None)
-        sizes = (ends.size, _KINDS.index(kind), n, *given, run, finishes)
+        sizes = (out.size - 1, _KINDS.index(kind), n, *given, run, finishes)
         launch(context, groups, (starts, ends, other, totals, firsts, to), sizes)
 
-    if kind == "picked":
-        count_into(counts := scratch(context, ends.shape, np.int64), groups, firsts, 0)
-        ends, kind, n, firsts = counts, "clipped", signatures.MOST_COUNTED, None
-    elif groups > 1:
-        count_into(out, groups - 1, None, 0)
-    count_into(out, groups, firsts, 1)
+    if kind == "picked" and other is not None:
+        counts = scratch(context, ends.shape, np.int64)
+        count(groups, 0, kind, n, _lower_halves(context, other, ends.size), ends, firsts, counts)
+        count(groups, 1, "clipped", signatures.MOST_COUNTED, None, counts, None, out)
+        return
+    if groups > 1:
+        count(groups - 1, 0, kind, n, starts, ends, None, out)
+    count(groups, 1, kind, n, starts, ends, firsts, out)
+
+
+def _lower_halves(context: Any, offsets: Tensor, picks: int) -> Tensor | None:
+    """For many picks at random among very many offsets, as twice as many stay in the cache."""
+    if offsets.size < _CACHED or 4 * picks < offsets.size:
+        return None
+    halves = scratch(context, offsets.shape, np.uint32)
+    map_tiles(context, "moves", (("LOWER_HALVES", 1),), halves, 1, 4, tensors=(offsets,))
+    return halves
 
 
 def number_tuples(

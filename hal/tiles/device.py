@@ -41,12 +41,15 @@ class Tuning:
 class Device(ABC):
     """Compiles each variant of a kernel when it is first needed. Any thread may use it.
 
-    A plugin defines `build`, and may override `position` and `library_matmul`. The other members
-    serve the kit's own modules, and may change.
+    A plugin defines `build`, and may override `position`, `groups_at_once` and `library_matmul`.
+    The other members serve the kit's own modules, and may change.
     """
 
     reaches_pinned = False
     """Whether a kernel may write to pinned host memory, which spares a small result its copy."""
+
+    groups_at_once = 0
+    """How many groups with 48 KiB of local memory run at once, if they may wait for each other."""
 
     def __init__(self, dialect: str, group_limit: int, local_bytes: int) -> None:
         """`dialect` defines the source's keywords; the others bound one work-group."""

@@ -10,6 +10,7 @@ from hal.tiles.device import Device, Launch
 from hal.tiles.elements import WORD, DType, alignment, element_macros
 
 _MOST_ROWS = 8192
+_TALL_BYTES = 32 << 10
 
 
 class Geometry:
@@ -50,6 +51,12 @@ class Geometry:
         per_cell = cell + self.states_bytes / 4  # with the totals above it
         fitting = int((device.local_bytes - 4096) / per_cell)
         columns = max(min(columns, self.group, fitting // least_rows), 1)
+        # Plain rows of whole cache lines get a taller tile, which leaves half the states to join.
+        plain = source == "DENSE" and not scaled
+        roomy = device.local_bytes >= 48 << 10 and self.group >= 8
+        if tall := plain and roomy and cell == WORD and (self.width == 4 or not self.width % 8):
+            columns = min(self.width, 8)
+            least_rows = _TALL_BYTES // WORD // columns
         self.slices = -(-self.width // columns)
         self.columns = -(-self.width // self.slices)
         cells = min(tuning.reduce_bytes // cell, fitting)
@@ -60,8 +67,9 @@ class Geometry:
         by_element = state >= 4 * max(program.dtype.itemsize, 4) and self.vector > 1
         # The merges themselves are slow too: with states of 16 bytes, blocks of 32 rows are best.
         few_merges = by_element and state == WORD and self.rows <= 512
-        fan = 32 if few_merges else 16 if self.rows > 512 else 8
         self.join_vector = 2 if few_merges else 1 if by_element else self.vector
+        few_merges |= width == 1 and not program.simple  # one work-item makes all of a range's
+        fan = 32 if few_merges and state == WORD else 16 if tall or self.rows > 512 else 8
         self.join_width = width // self.join_vector
         # The fewer columns a group joins, the more of its work-items share a long sequence.
         join_columns = 1 if self.join_width <= 4 else max(WORD // (state * self.join_vector), 2)
@@ -79,8 +87,10 @@ class Geometry:
         used = self.rows * self.columns * (cell + self.states_bytes / 4)
         self.room = int(device.local_bytes - used - self.group * self.states_bytes - 4096)
         """The local memory that is left beside the states of source/across.cl."""
+        if tall:  # its few totals leave just enough
+            self.room = 0
         self._reducer = rendering.reduction(program)
-        whole_rows = (flat or (source == "DENSE" and not scaled)) and self.slices == 1
+        whole_rows = (flat or plain) and self.slices == 1
         self._tile_macros = {
             "SOURCE": source,
             "SCALED": scaled,

@@ -47,10 +47,12 @@ def map_tiles(
         defines: dict[str, object] = {"VECTOR_BYTES": unit}
         if computes is not None:
             defines = element_macros(*computes, unit // computes[0].itemsize)
+        # Where each unit needs a lookup for its sequence, more and smaller groups hide that wait.
+        looks_up = ragged and narrow and tensors[1:2] not in ((), (None,))
         launch = device.variants[key] = device.kernel(
             "map_tiles",
             ["map", *filter(None, (rendered, part)), "map_kernel"],
-            min(device.tuning.map_group, device.group_limit),
+            min(device.tuning.map_group >> looks_up, device.group_limit),
             RAGGED=ragged,
             NARROW=narrow,
             SEARCHES=search,

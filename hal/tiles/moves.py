@@ -18,9 +18,19 @@ def fill(context: Any, out: Tensor, value: Any) -> None:
 def copy_rows(
     context: Any, x: Tensor, offsets: Tensor, starts: Tensor | None, step: int, out: Tensor
 ) -> None:
+    _copy(context, x, offsets, starts, out, ("STEP", f"({step})"))
+
+
+def try_copy_rows(context: Any, x: Tensor, offsets: Tensor, starts: Tensor, out: Tensor) -> None:
+    _copy(context, x, offsets, starts, out, ("STEP", 1), ("GUESSED", 1))
+
+
+def _copy(
+    context: Any, x: Tensor, offsets: Tensor, starts: Tensor | None, out: Tensor, *more: Any
+) -> None:
     rows = out.shape[0]
     unit = alignment(out.nbytes // rows | positions(context, x, out))
-    macros = (("COPY_ROWS", 1), ("STARTS", starts is not None), ("STEP", f"({step})"))
+    macros = (("COPY_ROWS", 1), ("STARTS", starts is not None), *more)
     map_tiles(
         context, "moves", macros, out, rows, unit, tensors=(x, starts), offsets=offsets, ragged=True
     )

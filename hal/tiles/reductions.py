@@ -1,9 +1,8 @@
-"""Pooling and softmax: a pass over row tiles, then a small one that joins what they cut."""
+"""Pooling: a pass over row tiles, then a small one that joins what they cut."""
 
 from __future__ import annotations
 
 import functools
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,7 @@ from hal.tiles import formula_source, rendering
 from hal.tiles.device import Device, GroupSizeError, Launch, start_over
 from hal.tiles.elements import WORD, DType, alignment, bits_of, c_type
 from hal.tiles.geometry import Geometry
-from hal.tiles.plans import WAVE, check_status, new_status, searches, tile_plan
-
-_NONE = (None, None, None)
-_REACH = 6  # tiles of one sequence that a group of softmax takes, while the cache holds them
-_SPAN = 4  # tiles for a group of softmax_edges
+from hal.tiles.plans import check_status, new_status, searches, tile_plan
 
 
 class Pooling:
@@ -130,7 +125,7 @@ class Pooling:
             plan = found = partial = None
         else:
             tiles = -(-rows // geometry.rows)
-            plan, found, partial = _workspace(context, geometry, offsets, tiles, 128)
+            plan, found, partial = workspace(context, geometry, offsets, tiles, 128)
             if partial is None:
                 launch, search = self._unjoined or self._build_unjoined(), True
             else:
@@ -157,27 +152,6 @@ class Pooling:
             sizes = (geometry.join_width, tiles, geometry.join_slices, 0, pad_bits, correction_bits)
             tensors = (found if plan is None else plan, partial, index, out)
             (self._join or self._build_join())(context, geometry.join_groups(tiles), tensors, sizes)
-
-
-class _Softmax:
-    def __init__(self, device: Device, dtype: DType, width: int, aligned: int, log: bool) -> None:
-        self.geometry = Geometry(device, dtype, width, aligned, ir.pooling("logsumexp", dtype))
-        self._log = log
-
-    @cached_property
-    def tiles(self) -> Launch:
-        return self._kernel("softmax_tiles", "softmax")
-
-    @cached_property
-    def join(self) -> Launch:
-        return self.geometry.join_kernel([], LOGARITHM=self._log)
-
-    @cached_property
-    def edges(self) -> Launch:
-        return self._kernel("softmax_edges", "softmax_edges", MOST_SPAN=_SPAN)
-
-    def _kernel(self, name: str, part: str, **macros: object) -> Launch:
-        return self.geometry.tile_kernel(name, ["normalise", part], LOGARITHM=self._log, **macros)
 
 
 def pool(
@@ -308,39 +282,7 @@ def embedding_pool_mixed(
     pool(context, table, ids, weights, offsets, mode, 0, None, out)
 
 
-def sequence_softmax(context: Any, x: Tensor, offsets: Tensor, log: bool, out: Tensor) -> None:
-    device: Device = context.device
-    rows = x.shape[0]
-    variant = (x.dtype, x.size // rows, alignment(device.position(x) | device.position(out)), log)
-    prepared: _Softmax | None = device.variants.get(("softmax", variant))
-    if prepared is None:
-        prepared = device.variants["softmax", variant] = _Softmax(device, *variant)
-    geometry = prepared.geometry
-    width, slices, tiles = geometry.width, geometry.slices, -(-rows // geometry.rows)
-    plan, found, partial = _workspace(context, geometry, offsets, tiles, 16) if tiles > 1 else _NONE
-    waves = tiles * slices // WAVE + 1  # so many rounds of groups hide one that takes longer
-    reach = min(waves, _REACH) * geometry.rows if geometry.room >= 0 else 0
-    reach = rows if partial is None else reach
-    sizes = (rows, width, offsets.shape[0] - 1, tiles, slices, reach, tiles > 1 and plan is None)
-    prepared.tiles(context, tiles * slices, (x, offsets, plan, found, partial, out), sizes)
-    if partial is not None and reach < rows:
-        groups, plan = geometry.join_groups(tiles), found if plan is None else plan
-        prepared.join(
-            context,
-            groups,
-            (plan, partial, None, None),
-            (geometry.join_width, tiles, geometry.join_slices, reach, 0, 0),
-        )
-        span = min(waves // 2 + 1, _SPAN)
-        prepared.edges(
-            context,
-            -(-tiles // span) * slices,
-            (x, plan, partial, out),
-            (rows, width, tiles, slices, reach, span),
-        )
-
-
-def _workspace(
+def workspace(
     context: Any, geometry: Geometry, offsets: Tensor, tiles: int, few: int
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The tile plan, or else room for the tiles to leave it; and room for the cut sequences.
@@ -349,7 +291,7 @@ def _workspace(
     """
     search = searches(offsets, tiles, geometry.slices)
     if search and not geometry.needs_join(tiles, offsets.shape[0] - 1, few):
-        return _NONE
+        return None, None, None
     partial = scratch(context, (2 * tiles * geometry.width * geometry.states_bytes,), np.uint8)
     if search:
         return None, scratch(context, (tiles + 1, 3), np.int64), partial

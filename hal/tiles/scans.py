@@ -40,7 +40,7 @@ def scan_rows(
         device.variants["scan", key] = _variant(device, *key)
     launch, tile_rows, state_bytes = device.variants["scan", key]
     tiles, slices = -(-rows // tile_rows), -(-width // columns)
-    groups = _MOST_GROUPS // (1 if columns <= _NARROW else 2 if columns < _MOST_COLUMNS else 4)
+    groups = _MOST_GROUPS // (1 if columns <= _NARROW else 2)
     stripe_tiles = -(-tiles // max(groups // slices, 1))
     stripes = -(-tiles // stripe_tiles)
     plan = tile_plan(context, offsets, tiles, tile_rows)
@@ -73,7 +73,9 @@ def _variant(
     line = 1 << lanes.bit_length() // 2
     states = (group + group // line + columns) * (state_bytes + 1) + 4 * lanes
     room = min(device.local_bytes, _LOCAL_BYTES) - states
-    run = max(min(room // (group * program.dtype.itemsize * (1 + varies)), 16) - 1 | 1, 1)
+    # A recurrence's merges are dear, and with one factor there are registers for longer runs.
+    longest = 32 if mode == "recur" and columns <= _NARROW and not varies else 16
+    run = max(min(room // (group * program.dtype.itemsize * (1 + varies)), longest) - 1 | 1, 1)
     launch = device.kernel(
         "scan_tiles",
         [rendering.scan(program), "running"],

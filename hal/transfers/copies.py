@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from hal.memory.allocator import cache_of
 from hal.memory.availability import check_usable
 from hal.memory.span import Span, as_constant, bytes_of, new_span, overlap
 from hal.queues.hazards import note_uses, read_on_host
-from hal.queues.tasks import EMPTY, Task, Thread
+from hal.queues.tasks import EMPTY, Task, Thread, nothing
 from hal.queues.timeline import clock
 from hal.runtime.allocating import allocate, pooled_array, scratch
 from hal.runtime.context import Context, context_of, has_other_contexts, queue_of, side_context
@@ -178,22 +179,25 @@ def read(src: Span, out: NDArray[Any] | None) -> NDArray[Any]:
     return result
 
 
-def read_next(src: Span) -> NDArray[Any]:
+def read_next(src: Span, meanwhile: Callable[[], object] = nothing) -> NDArray[Any]:
     """`read` for a few bytes that the current context has just been given to write.
 
-    Their download is queued behind that work, so the host waits once.
+    Their download is queued behind that work, so the host waits once. `meanwhile` may be called
+    to queue more, which keeps the device busy through that wait.
     """
     place, found = src.place, []
     if not (place.is_host or src.storage.faults or recorder.get() is not None):
 
         def fetch(context: Context, src: Span) -> None:
             memcpy(context, buffer := scratch(context, src.shape, src.dtype, pinned=True), src)
-            found.append(buffer)
+            found.append((buffer, views.host_view(buffer)))
 
         queue = queue_of(context_of(place))
         if ticket := queue.submit(Task("memcpy_d2h", fetch), (src,), Thread.CALLER):
+            queue.passed(ticket)  # leaves a marker at this very point
+            meanwhile()
             queue.wait(ticket)
-    return views.host_view(found[0]).copy() if found and not src.storage.faults else read(src, None)
+    return found[0][1].copy() if found and not src.storage.faults else read(src, None)
 
 
 def _result_array(src: Span) -> NDArray[Any]:

@@ -7,7 +7,8 @@ import pytest
 import hal.plugin
 from hal.testing.conformance import Conformance
 
-FOR_GPUS = "weighted_sum", "weighted_sum_grad", "mask_rows", "slice_offsets", "expand_offsets"
+FOR_GPUS = ["weighted_sum", "weighted_sum_grad", "mask_rows", "slice_offsets", "expand_offsets"]
+FOR_GPUS += ["try_copy_rows"]
 # What a backend has no notion of. It must refuse these, and do all the rest.
 ABSENT = {
     "cpu": {"stream handle", "blas handle", "dnn handle", *(f"the kernel {k}" for k in FOR_GPUS)},

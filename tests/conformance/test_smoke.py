@@ -63,8 +63,9 @@ def test_softmax(place, x):
 @pytest.mark.parametrize("row, tile", [((), 4096), ((70,), 128)], ids=["narrow", "sliced"])
 def test_softmax_by_groups_that_take_several_tiles(place, samples, row, tile, monkeypatch):
     """As in a large batch. The longest sequence is beyond a group's reach."""
-    monkeypatch.setattr("hal.tiles.reductions.WAVE", 1)
-    monkeypatch.setattr("hal.tiles.reductions._REACH", 2)
+    monkeypatch.setattr("hal.tiles.softmax.WAVE", 1)
+    monkeypatch.setattr("hal.tiles.softmax._REACH", 2)
+    monkeypatch.setattr(getattr(place, "device", place), "groups_at_once", 0, raising=False)
     lengths = [tile - 3, 2 * tile, 0, 5, 2 * tile + 1, 1]
     check(place, "sequence_softmax", samples.batch(lengths, row, "float32"))
 

@@ -85,7 +85,8 @@ def test_without_a_gpu_the_plugin_loads_and_reports_no_device(python_of):
 
 @pytest.mark.parametrize("lanes", [64, 32])
 def test_the_kit_passes_on_an_emulated_gpu(emulate, lanes):
-    others = "tests/kernels/test_compile.py", "tests/ops/test_shortcuts.py"
+    others = ["tests/kernels/test_compile.py", "tests/ops/test_shortcuts.py"]
+    others += ["tests/kernels/test_large_batches.py"]
     choice = RUNNABLE if lanes == 64 else f"{RUNNABLE} and {PLAIN_CASES}"
     assert_passed(emulate(lanes, *inner_run(KIT, OWN_TESTS, *others, choice=choice)))
 

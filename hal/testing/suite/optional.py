@@ -63,6 +63,7 @@ def samples() -> dict[str, list[tuple[Any, ...]]]:
     winners = np.array([[(ids == i).argmax()] * 3 for i in range(7)])
     means = added(0 * grad, owner, x[ids] * heads * scale)
     maxima = Out(winners), Out(np.zeros((7, 3)), "f4")
+    backwards = x[np.argsort(-owner, kind="stable")]
     with_last = np.insert(x, offsets[1:], grad, axis=0)
     steps = (
         ir.Step("row", np.dtype(np.int64)),
@@ -109,6 +110,9 @@ def samples() -> dict[str, list[tuple[Any, ...]]]:
         "convolve": [(x, offsets, -1, taps, Out(np.hstack([previous, x]) @ taps, "f4"))],
         "weighted_sum": [(x, weights, offsets, added(0 * grad, owner, x * weights[:, None]))],
         "weighted_sum_grad": [(x, weights, grad, owner, *gradients)],
+        "try_copy_rows": [
+            (x, _offsets(lengths[::-1]), offsets[-2::-1].copy(), Out(backwards, "f4"))
+        ],
         "join_rows": [(x, offsets, grad, offsets + np.arange(count + 1), Out(with_last, "f4"))],
         "mask_rows": [(cuts[0], np.int16(1), Out(np.arange(6) < cuts[0, :, None], "i2"))],
         "slice_offsets": [(cuts, offsets, Out(offsets[:-1] + skips), Out(_offsets(cuts[0])))],

@@ -37,6 +37,14 @@ INLINE void count_some(GLOBAL const i64* starts, GLOBAL const i64* ends, GLOBAL 
             counts[k] = ((skip | count) < 0) | (count > room - MAX(skip, 0)) ? MOST : count;
             firsts[k] = (u64)begin + (u64)skip;
         }
+    } else if (kind == PICKED && has_starts && other[n] >> 32 == 0) {
+        GLOBAL const u32* halves = (GLOBAL const u32*)starts;  // the lower ones of `other`
+        UNROLL for (int k = 0; k < TURNS; k++) {
+            i64 id = ends[MIN(top + k * WG, last)], i = (u64)id < (u64)n ? id : 0;
+            u32 begin = halves[i], count = halves[i + 1] - begin;
+            counts[k] = i == id ? count : MOST;
+            firsts[k] = begin;
+        }
     } else if (kind == PICKED) {
         UNROLL for (int k = 0; k < TURNS; k++) {
             i64 id = ends[MIN(top + k * WG, last)], i = (u64)id < (u64)n ? id : 0;

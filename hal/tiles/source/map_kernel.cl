@@ -105,6 +105,12 @@ KERNEL map_tiles(ALIASED(a), ALIASED(b), IN(c), IN(offsets), IN(plan), OUT(statu
     i64 first = above.first - (above.end > row);
     i64 earlier = above.end > row ? row - above.begin : 0;  // rows of `first` above the tile
     bool single = stop - first == 1, sparse = stop - first > 2 * MOST_ROWS;
+#ifdef GUESSED  // `rows`, which may be wrong
+    if (offsets[sequences] != rows) single = true, sparse = false, count = 0;
+#endif
+#ifdef PER_SEQUENCE  // what `produce` will look up, which can be on its way meanwhile
+    for (i64 s = first + 4 * ITEM; !sparse && s < stop; s += 4 * WG) PREFETCH(PER_SEQUENCE(in) + s);
+#endif
     for (int mask = ITEM; mask < MASKS; mask += WG) index.starts[mask] = 0;
     BARRIER;
     if (!single && !sparse) index_tile(&index, offsets + first, (int)(stop - first), row, height);

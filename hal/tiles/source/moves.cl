@@ -9,6 +9,9 @@ INLINE Unit produce(Inputs in, Cursor at) {
     i64 row = STEP < 0 ? start - 1 - at.position : start + STEP * at.position;
     return UNITS(in.a)[row * in.width + at.column];
 }
+#if STARTS
+#define PER_SEQUENCE(in) INT64S(in.b)
+#endif
 
 #elif defined(JOIN_ROWS)  // a, b: rows; c: the offsets of a
 INLINE Unit produce(Inputs in, Cursor at) {
@@ -24,6 +27,9 @@ INLINE Unit produce(Inputs in, Cursor at) {
     i64 place = INT64S(in.a)[at.column];
     return place < 0 ? -1 : INT64S(in.b)[place];
 }
+
+#elif defined(LOWER_HALVES)  // a: int64s
+INLINE Unit produce(Inputs in, Cursor at) { return (Unit)INT64S(in.a)[at.column]; }
 
 #elif defined(MASK_ROWS)  // a: lengths, of type ID; r: the bytes of an element
 INLINE u64 low_bytes(i64 count) { return count >= 8 ? ~(u64)0 : ((u64)1 << 8 * MAX(count, 0)) - 1; }

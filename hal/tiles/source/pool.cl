@@ -52,7 +52,7 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(found)
     Source source = {x, factors, ids, status, id_limit, skip};
 #endif
     stage(words, source, w);
-    if (ITEM == 0) longs.count = 0;
+    if (ITEM == 0) longs.count = longs.tall = 0;
 
     stop = MIN(stop, extra ? from + QUOTA : (above.first + 2 * QUOTA - 1) / QUOTA * QUOTA);
     if (!extra) from = above.first - (above.end > w.row);
@@ -83,7 +83,7 @@ KERNEL pool_tiles(IN(x), IN(ids), IN(factors), IN(offsets), IN(plan), OUT(found)
     int count = longs.count;
     total_lower(tree, cells, w, count ? w.rows : 0);
     BARRIER;
-    total_upper((LOCAL State*)tree, count ? w.rows : 0);
+    total_upper((LOCAL State*)tree, longs.tall ? w.rows : 0);
     BARRIER;
     for (int i = ITEM; i < count * SCALARS; i += WG) {
         int k = i / SCALARS, scalar = i % SCALARS, low = longs.low[k], high = longs.high[k];

@@ -80,6 +80,12 @@ KERNEL scan_tiles(IN(x), IN(a), IN(initial), IN(offsets), IN(plan), OUT(totals),
             factors[cell + k * pace] = there ? widen(AT(const T, a)[at + k * LANES * width]) : 0;
 #endif
         }
+#if EXACT_WIDTH && !VARIES  // a tile is one range, and the next can be on its way meanwhile
+        i64 ahead = (top + (reverse ? -ROWS : ROWS)) * COLUMNS + ITEM * 32;
+        if (turn + 1 < stop && ITEM * 32 < WG * RUN && (u64)ahead < (u64)(rows * COLUMNS)) {
+            PREFETCH(x + ahead);
+        }
+#endif
         for (i64 s = low + ITEM; has_rows && s < high; s += WG) {
             i64 begin = offsets[s], end = offsets[s + 1], head = (reverse ? end - 1 : begin) - top;
             if (begin < end && (u64)head < ROWS) {

@@ -1,6 +1,19 @@
-// Softmax of the sequences inside one tile, which are read and written once. One that leaves the
-// tile, and has at most `reach` rows, follows. Longer ones leave their states for join_tiles and
-// softmax_edges.
+// Softmax of the sequences inside one tile, which are read and written once. Those that its edges
+// cut leave their states, unless one group takes all of such a sequence; see softmax_tiles.cl.
+
+typedef struct {
+    Source source;
+    GLOBAL const i64* offsets;
+    GLOBAL States* partial;
+    GLOBAL CellWord* out;
+    i64 reach;
+} Batch;
+
+typedef struct {
+    LOCAL Word16* words;
+    LOCAL States *tree, *long_states;
+    LOCAL LongRanges* longs;
+} Room;
 
 // Without vectors, reading each element three times would take longer than memory does.
 INLINE void softmax_in_registers(LOCAL T* column, int count) {
@@ -15,42 +28,22 @@ INLINE void softmax_in_registers(LOCAL T* column, int count) {
     }
 }
 
-KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT(out), i64 rows,
-                     i64 width, i64 sequences, i64 tiles, i64 slices, i64 reach, i64 searches) {
-    READS(T, x);
-    READS(i64, offsets);
-    READS(Cut, plan);
-    WRITES(Cut, found);
-    WRITES(States, partial);
-    WRITES(CellWord, out);
-    SHARED Word16 words[TILE_WORDS];
-    SHARED States tree[SHARES];
-    SHARED States long_states[SLOTS * COLUMNS];
-    SHARED LongRanges longs;
+// `w` has the rows to fetch, and `top` is the tile's first.
+INLINE void softmax_inside(Batch batch, Room room, Window w, i64 top, Cut above, Cut below) {
+    GLOBAL const i64* offsets = batch.offsets;
+    GLOBAL States* partial = batch.partial;
+    GLOBAL CellWord* out = batch.out;
+    LOCAL Word16* words = room.words;
     LOCAL CellWord* cells = (LOCAL CellWord*)words;
-
-    i64 tile = (u32)GROUP / (u32)slices;
-    Window w = window_of(tile, (u32)GROUP % (u32)slices, rows, width);
-    Cut above = CUT_AT(tile, ROWS), below = CUT_AT(tile + 1, ROWS);
-    if (searches && reach < rows && w.column + ITEM == 0) {
-        leave_cuts(found, tile, tiles, above, below);
-    }
-    bool leaves = below.begin >= w.row && below.end > w.row + w.rows;
-    bool owns = leaves && below.end - below.begin <= reach;
-    i64 sequence = above.first - (above.end > w.row) + ITEM / COLUMNS;
-    // Rows that are read later, or by another group, are left out. A flat tile must stay whole.
-    int taken = above.end - above.begin <= reach ? (int)MIN(above.end - w.row, w.rows) : 0;
-    if (!FLAT || taken == w.rows) {
-        w.rows = (owns ? (int)(below.begin - w.row) : w.rows) - taken;
-        w.row += taken;
-    }
-    Source source = {x, 0, 0, 0, 0};
-    stage(words, source, w);
-    if (ITEM == 0) longs.count = 0;
+    LOCAL States *tree = room.tree, *long_states = room.long_states;
+    LOCAL LongRanges* longs = room.longs;
+    stage(words, batch.source, w);
+    if (ITEM == 0) longs->count = longs->tall = 0;
 
     int team = ITEM / COLUMNS, column = ITEM % COLUMNS;
     bool works = ITEM < TEAMS * COLUMNS && column < w.columns;
-    i64 stop = works ? below.first : 0;
+    i64 tile = (u64)top / ROWS, width = w.width;
+    i64 sequence = above.first - (above.end > top) + team, stop = works ? below.first : 0;
     Range next = range_of(offsets, sequence, stop), inside = inside_of(above, below, w);
     STAGED;
 
@@ -60,9 +53,9 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
         int low = (int)MAX(range.begin - w.row, 0), high = (int)MIN(range.end - w.row, w.rows);
         int side = side_of(range, w);
         if (high <= low) continue;  // `fold` would read a row that another team is writing
-        if (side != WHOLE && range.end - range.begin <= reach) continue;
+        if (!HOLDS && side != WHOLE && range.end - range.begin <= batch.reach) continue;
         if (high - low > SHORT) {
-            if (column == 0) note_long(&longs, sequence, low, high, side);
+            if (column == 0) note_long(longs, sequence, low, high, side);
             continue;
         }
 #if V == 1 && !LOGARITHM
@@ -84,28 +77,30 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
     BARRIER;
 
     // Totals that cover finished rows are wrong, and no long range uses them.
-    int count = longs.count;
+    int count = longs->count;
     total_lower(tree, cells, w, count ? w.rows : 0);
     BARRIER;
-    total_upper((LOCAL State*)tree, count ? w.rows : 0);
+    total_upper((LOCAL State*)tree, longs->tall ? w.rows : 0);
     BARRIER;
     for (int i = ITEM; i < count * SCALARS; i += WG) {
         int k = i / SCALARS, scalar = i % SCALARS;
         if (scalar >= w.columns * V) continue;
         State state = reduce_long((LOCAL const T*)words + scalar, (LOCAL const State*)tree + scalar,
-                                  w.row, longs.low[k], longs.high[k]);
-        if (longs.side[k] == WHOLE) {
+                                  w.row, longs->low[k], longs->high[k]);
+        if (longs->side[k] == WHOLE) {
             ((LOCAL State*)long_states)[i] = prepare(state);
         } else {
-            ((GLOBAL State*)&PARTIAL(tile, longs.side[k], w.column))[scalar] = state;
+            ((GLOBAL State*)&PARTIAL(tile, longs->side[k], w.column))[scalar] = state;
         }
     }
     BARRIER;
-    for (int k = 0; k < (works ? count : 0); k++) {
-        if (longs.side[k] != WHOLE) continue;
+    // Each of many ranges is too short for all the teams.
+    int gangs = TEAMS % 128 == 0 && count > 8 ? TEAMS / 32 : 1, gang = TEAMS / gangs * COLUMNS;
+    for (int k = ITEM / gang; k < (works ? count : 0); k += gangs) {
+        if (longs->side[k] != WHOLE) continue;
         States states = long_states[k * COLUMNS + column];
-        int end = longs.high[k] * COLUMNS;
-        UNROLL_SOME for (int i = longs.low[k] * COLUMNS + ITEM; i < end; i += TEAMS * COLUMNS) {
+        int end = longs->high[k] * COLUMNS;
+        UNROLL_SOME for (int i = longs->low[k] * COLUMNS + ITEM % gang; i < end; i += gang) {
             cells[i] = normalise(cells[i], states);
         }
     }
@@ -128,20 +123,4 @@ KERNEL softmax_tiles(IN(x), IN(offsets), IN(plan), OUT(found), OUT(partial), OUT
         *to = cells[i * COLUMNS + column];
     }
 #endif
-
-    // Backwards, as the tile has the last rows, and the cache those before them.
-    i64 end = owns ? below.end : below.begin;
-    States whole = reduce_across(cells, tree, source, w, below.begin, end);
-    EACH(v) whole.e[v] = prepare(whole.e[v]);
-    for (i64 bottom = end; bottom > below.begin; bottom -= ROWS) {
-        w.row = MAX(bottom - ROWS, below.begin);
-        w.rows = (int)(bottom - w.row);
-        BARRIER;
-        if (bottom < end) stage_cells(cells, source, w);
-        STAGED;
-        GLOBAL CellWord* own = out + (w.row + team) * width + w.column + column;
-        UNROLL_SOME for (int i = team; works && i < w.rows; i += TEAMS, own += TEAMS * width) {
-            *own = normalise(cells[i * COLUMNS + column], whole);
-        }
-    }
 }

@@ -1,7 +1,7 @@
 // A tile of ROWS rows by COLUMNS vectors in local memory, and reductions over ranges of its rows.
 //
 // A work-item reduces a short range directly. If the tile has long ones, the group first builds two
-// levels of totals, of FAN and of FAN * FAN rows each, from which one work-item reduces any range
+// levels of totals, of FAN and of TALL rows each, from which one work-item reduces any range
 // in a few dozen steps. Nothing depends on how many lanes run together.
 
 #define DENSE 0     // the rows of x, times factors[r, head] if SCALED
@@ -27,7 +27,9 @@ typedef union {
 #define CELLS (ROWS * COLUMNS)
 #define TILE_WORDS (CELLS * CELL_BYTES / 16)
 #define LOWER (ROWS / FAN)
-#define UPPER (LOWER / FAN)
+#define UPPER_FAN MIN(FAN, 16)
+#define UPPER (LOWER / UPPER_FAN)
+#define TALL (FAN * UPPER_FAN)
 #define TREE ((LOWER + UPPER) * COLUMNS)
 #define SCALARS (COLUMNS * V)
 #define SHORT (FEW_MERGES ? FAN : 2 * FAN)  // ranges up to this length skip the totals
@@ -269,7 +271,7 @@ typedef struct {
     i64 sequence[SLOTS];
     u16 low[SLOTS], high[SLOTS];
     u8 side[SLOTS];  // HEAD, TAIL or WHOLE
-    u32 count;
+    u32 count, tall;  // whether any needs the upper totals
 } LongRanges;
 
 #define WHOLE 2
@@ -280,6 +282,7 @@ INLINE void note_long(LOCAL LongRanges* ranges, i64 sequence, int low, int high,
     ranges->low[k] = (u16)low;
     ranges->high[k] = (u16)high;
     ranges->side[k] = (u8)side;
+    if (UPPER > 1 && (low + TALL - 1) / TALL < high / TALL) ATOMIC_OR(&ranges->tall, 1u);
 }
 
 // Neighbouring work-items start at different rows of their blocks, or they would all hit one bank
@@ -303,12 +306,14 @@ INLINE void total_lower(LOCAL States* tree, LOCAL const CellWord* tile, Window w
             Word16 words[FAN * CELL_BYTES / 16];
             T e[FAN];
         } block;
-        UNROLL for (int k = 0; k < FAN * CELL_BYTES / 16; k++) {
-            block.words[k] = ((LOCAL const Word16*)(tile + i * FAN))[k];
+        const int count = FAN * CELL_BYTES / 16;
+        int turn = i * MIN(count, 8) / 8 % count;
+        UNROLL for (int k = 0; k < count; k++) {
+            block.words[k] = ((LOCAL const Word16*)(tile + i * FAN))[k ^ turn];
         }
         ACC values[FAN];
         UNROLL for (int j = 0; j < FAN; j++) values[j] = widen(block.e[j]);
-        tree[i].e[0] = fold_registers(values, w.row + i * FAN, 0);
+        tree[i].e[0] = fold_registers(values, w.row + i * FAN, turn * (16 / CELL_BYTES));
 #else
         tree[i] = fold(tile, w, i % COLUMNS, i / COLUMNS * FAN, FAN, 1, i / COLUMNS, FAN - 1);
 #endif
@@ -318,11 +323,11 @@ INLINE void total_lower(LOCAL States* tree, LOCAL const CellWord* tile, Window w
 
 // From here on few work-items are busy, so each takes one element of a row instead of a vector.
 INLINE void total_upper(LOCAL State* tree, int rows) {
-    for (int i = ITEM; i < rows / (FAN * FAN) * SCALARS; i += WG) {
+    for (int i = ITEM; i < rows / TALL * SCALARS; i += WG) {
         int block = i / SCALARS;
         State state = nothing();
-        UNROLL for (int j = 0; j < FAN; j++) {
-            int below = block * FAN + ((j + block) & (FAN - 1));
+        UNROLL for (int j = 0; j < UPPER_FAN; j++) {
+            int below = block * UPPER_FAN + ((j + block) & (UPPER_FAN - 1));
             state = merge(state, tree[below * SCALARS + i % SCALARS]);
         }
         tree[LOWER * SCALARS + i] = state;
@@ -357,11 +362,11 @@ INLINE State reduce_long(LOCAL const Staged* tile, LOCAL const State* tree, i64 
                          int high) {
     int first = (low + FAN - 1) / FAN, last = high / FAN;
     State state = merge_rows(nothing(), tile, row, low, first * FAN);
-    int upper_first = (first + FAN - 1) / FAN, upper_last = last / FAN;
-    if (upper_first < upper_last) {
-        state = merge_totals(state, tree, first, upper_first * FAN);
+    int upper_first = (low + TALL - 1) / TALL, upper_last = high / TALL;
+    if (UPPER > 1 && upper_first < upper_last) {
+        state = merge_totals(state, tree, first, upper_first * UPPER_FAN);
         state = merge_totals(state, tree + LOWER * SCALARS, upper_first, upper_last);
-        first = upper_last * FAN;
+        first = upper_last * UPPER_FAN;
     }
     state = merge_totals(state, tree, first, last);
     return merge_rows(state, tile, row, last * FAN, high);

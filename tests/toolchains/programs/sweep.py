@@ -44,6 +44,7 @@ class NotingPlace(plugin.Place):
     def driver_open(self):
         limits = {"maxThreadsPerBlock": 1024, "sharedMemPerBlock": 64 << 10, "warpSize": 64}
         self.device = NotingDevice(None, None, {**limits, "multiProcessorCount": 100})
+        self.device.groups_at_once = 400
         return hal.Place("cpu").info
 
 
@@ -206,6 +207,10 @@ loading.plugins().append(loading.Plugin(entry_point))
 for dtype, width in itertools.product(dtypes.REAL, (1, 6, 16, 300)):
     compute(dtype, width)
 scan_and_pair()
+for width in (1, 64):  # so large that groups wait for each other, and a size is worth a guess
+    rows = (1 << 25) // width
+    large = new((rows, width), "float32").with_lod([[0, 1, rows]])
+    ops.sequence_select(ops.sequence_softmax(large), new((2,), "int64"))
 for width in (1, 2, 4, 8, 16, 48):
     move(width)
 for dtype in dtypes.INTEGERS:

@@ -1,0 +1,71 @@
+"""What the tile kit does only for large batches, here with its thresholds lowered."""
+
+import numpy as np
+import pytest
+
+import hal
+from hal import ops
+from hal.testing import Batch, check
+from hal.testing.samples import Samples
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "row, dtype, log, tile",
+    [
+        ((), "float32", False, 4096),
+        ((3,), "float32", True, 1024),
+        ((16,), "float32", False, 512),
+        ((64,), "float32", False, 256),
+        ((70,), "bfloat16", False, 256),
+    ],
+)
+def test_softmax_gives_the_same_bits_whether_groups_wait_or_step_in(
+    accelerator, monkeypatch, row, dtype, log, tile
+):
+    """The longest sequence is beyond the groups that may wait."""
+    lengths = [tile - 3, 3 * tile, 0, 5, 1, tile - 3, tile, 0, 13 * tile + 1, 7, 2 * tile]
+    x, device, results = Samples().batch(lengths, row, dtype), accelerator.device, []
+    x.values[tile + 5] = -np.inf
+    x.values[-1] = np.array(-1, f"i{x.values.itemsize}").view(x.values.dtype)  # a NaN of all ones
+    monkeypatch.setattr(device, "groups_at_once", 16)
+    monkeypatch.setattr("hal.tiles.softmax.WAVE", 1)
+    for patience in (64, 0):
+        monkeypatch.setattr("hal.tiles.softmax._PATIENCE", patience)
+        monkeypatch.setattr(device, "variants", {})
+        check(accelerator, "sequence_softmax", x, log=log)
+        results.append(ops.sequence_softmax(hal.tensor(x.values, x.lod, accelerator), log).numpy())
+        assert any("holding" in getattr(v, "__dict__", ()) for v in device.variants.values())
+    assert results[0].tobytes() == results[1].tobytes()
+
+
+@pytest.fixture
+def many(monkeypatch):
+    monkeypatch.setattr("hal.ops.selecting._WORTH_A_GUESS", 0)
+    monkeypatch.setattr("hal.tiles.counting._CACHED", 0)
+    return Samples().batch([3, 0, 9000, 1, 40], (), "float32")
+
+
+@pytest.mark.parametrize(
+    "ids", [[4, 2, 0, 1, 3], [2, 2, 2, 0, 4], [1, 3, 3, 0, 1], [1] * 5, [0, 4, 2, 3]], ids=str
+)
+def test_a_selection_is_right_whether_or_not_its_size_is_guessed(accelerator, many, ids):
+    check(accelerator, "sequence_select", many, Batch(np.array(ids)))
+
+
+def test_a_guess_reads_nothing_for_a_sequence_that_does_not_exist(accelerator, many):
+    x = hal.tensor(many.values, many.lod, accelerator)
+    with pytest.raises(IndexError, match="id 5"):
+        x[[5, 1, 2, 3, 4]]
+
+
+def test_picks_beyond_32_bits_do_not_come_from_the_lower_halves(accelerator, many):
+    offsets, ids = np.array([0, 5, 2**32 + 7, 2**33]), np.array([2, 0, 1])
+    firsts, out = (hal.empty(size, "int64", accelerator) for size in (3, 4))
+    ends, other = (hal.tensor(each, place=accelerator) for each in (ids, offsets))
+    hal.kernels.call(
+        hal.plugin.signatures.count_offsets, ends, None, other, "picked", 3, firsts, out
+    )
+    assert firsts.tolist() == offsets[ids].tolist()
+    assert out.tolist() == [0, *np.diff(offsets)[ids].cumsum()]
