@@ -82,7 +82,7 @@ class Queue(DeviceTimeline):
                     self._conclude(ticket, Job(task, args).writes, [])
                 return ticket
         except BaseException as error:
-            if not ticket or self._fail(Job(task, args), ticket, error, inline=True):
+            if nbytes is None or self._fail(Job(task, args), ticket, error, inline=True):
                 raise
             return ticket
         finally:

@@ -141,3 +141,34 @@ def test_a_program_that_ctrl_c_ends_drops_its_backlog():
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE - 10)
     assert (done.returncode, done.stdout) == (-signal.SIGINT, "begun\n")
+
+
+def test_ctrl_c_in_a_write_does_not_fail_the_reads_before_it():
+    program = """
+        import itertools
+
+        def interrupt(frame, event, argument):
+            if event in ("call", "c_return") and next(events) == moment:
+                raise KeyboardInterrupt
+
+        context, found = hal.Context("cpu"), set()
+        for moment in itertools.count():
+            x, other = (hal.full((1,), value, "int64", "cpu") for value in (1, 2))
+            context.wait(gate := hal.HostEvent())
+            with context:
+                earlier = x.copy()
+            events, whole = itertools.count(), False
+            try:
+                sys.setprofile(interrupt)
+                x.copy_from(other)
+                sys.setprofile(None)
+                whole = True
+            except KeyboardInterrupt:
+                pass
+            gate.set_finished()
+            found.update(earlier.tolist())
+            if whole:
+                break
+        print(moment > 20, found)
+    """
+    assert run_program(program) == ["True {1}"]
