@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hal
 from hal.discovery import table
@@ -103,6 +104,29 @@ def test_a_replay_takes_strides_views_and_other_numbers_as_they_are(device, ordi
         args = values, offsets, "sum", pad
         found, expected = ht.sequence_pool(*args), ordinarily(ht.sequence_pool, *args)
         assert torch.equal(found.view(torch.int32), expected.view(torch.int32))
+
+
+@pytest.mark.parametrize("lazy", [torch._neg_view, torch.conj])
+@pytest.mark.parametrize("recorded_inside", [False, True])
+def test_a_replay_sees_lazy_values_where_pytorch_hides_their_keys(device, lazy, recorded_inside):
+    """It does in `__torch_dispatch__`, where a tensor has the keys of one of inference mode."""
+
+    class Inside(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            repeat(3 * recorded_inside)
+            return ht.sequence_reverse(view, offsets)
+
+    def repeat(times):
+        for _ in range(times):
+            ht.sequence_reverse(x, offsets)
+
+    with torch.inference_mode():
+        x = torch.tensor([1 + 2j, 3 + 4j], device=device)
+        view, offsets = lazy(x), torch.tensor([0, 2], device=device)
+        repeat(3 * (not recorded_inside))
+    with Inside():
+        found = torch.empty(0)
+    assert found.tolist() == view.flip(0).tolist()
 
 
 def test_a_replayed_pass_has_second_derivatives_and_checkpoints(device):

@@ -66,6 +66,25 @@ def like(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return guards.check  # type: ignore[no-any-return]
 
 
+_is_hidden = private("_C._dispatch_tls_is_dispatch_key_excluded")
+_LAZY_KEYS = private("_C.DispatchKey.Negative"), private("_C.DispatchKey.Conjugate")
+_set_neg, _set_conj = private("_C._set_neg"), private("_C._set_conj")
+
+
+def lazy_witness() -> torch.Tensor | None:
+    """For `like`, which overlooks negation and conjugation where the thread hides their keys.
+
+    `__torch_dispatch__` does. With this tensor among the others, it says no there. None if that is
+    so already.
+    """
+    if any(map(_is_hidden, _LAZY_KEYS)):
+        return None
+    witness = torch.empty((), dtype=torch.complex64, device="cpu")
+    _set_neg(witness, True)
+    _set_conj(witness, True)
+    return witness
+
+
 # Reading the keys takes three times as long as seeing that they are as they were.
 _probe = torch.empty((), device="cpu")
 _as_at_import: Callable[[Any], bool] = (

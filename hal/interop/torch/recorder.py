@@ -210,9 +210,12 @@ class Script:
                 f"{name}_at = ({name}_dense := {name}.contiguous()).data_ptr()",
                 f"if {_lazy(f'{name}_dense', self.given[name])}: return",
             ]
-        alike = f"{self.constant(internals.like(tensors))}({', '.join(self.given)})"
+        alike, witness = "False", internals.lazy_witness()
+        if witness is not None and not any(x.is_neg() or x.is_conj() for x in tensors):
+            check = self.constant(internals.like([*tensors, witness]))
+            alike = f"{check}({', '.join([*self.given, self.constant(witness)])})"
         self.reading += [
-            f"if {not any(x.is_neg() or x.is_conj() for x in tensors)} and {alike}:",
+            f"if {alike}:",
             "    " + "; ".join([*(f"{name}_at = {name}.data_ptr()" for name in names), "pass"]),
             "else:",
             *(f"    {line}" for line in [*self.comparing, "pass"]),
