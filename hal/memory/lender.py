@@ -9,6 +9,9 @@ from hal.dtypes import DType
 
 
 class Lender(Protocol):
+    out_of_memory: type[Exception]
+    """What `new` raises when the device is full."""
+
     def new(
         self, shape: tuple[int, ...], dtype: DType, lod: Any = None, layout: str | None = None
     ) -> Any:

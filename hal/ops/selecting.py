@@ -15,7 +15,7 @@ from hal.data.lod import NO_LOD, LoD, from_levels, levels_of, with_innermost
 from hal.data.snapshots import Snapshot
 from hal.data.tensor import Tensor
 from hal.dtypes import BOOL, BYTE, INT64, UINT64
-from hal.errors import LoDError, OutOfMemoryError
+from hal.errors import LoDError
 from hal.kernels.dispatch import run_anywhere
 from hal.kernels.signatures import MOST_COUNTED
 from hal.memory.span import rows_of, view_of
@@ -25,6 +25,9 @@ from hal.ops.call import INTEGERS, Call
 from hal.ops.ids import flat_ids, paired, sort, take
 from hal.ops.rearranging import moved_back
 from hal.ops.record import Operator, Result, regrouped
+from hal.queues.hazards import is_ready
+from hal.runtime.allocating import out_of_memory
+from hal.runtime.context import queue_of
 
 __all__ = ["sequence_filter", "sequence_head", "sequence_select", "sequence_tail"]
 
@@ -208,8 +211,9 @@ def _picked(call: Call, level: Indices, ids: Tensor) -> Tensor | None:
             ids.size == x.lod.count()
             and x.nbytes >= _WORTH_A_GUESS
             and call.offers("try_copy_rows")
+            and is_ready(queue_of(call.context), x)  # or a later wait might be for its gate
         ):
-            with suppress(OutOfMemoryError):
+            with suppress(*out_of_memory(call.context)):
                 guessed.append(call.run("try_copy_rows", x, edges, firsts, call.new(x.shape)))
 
     if (rows := counting.total(edges, guess)) >= MOST_COUNTED:

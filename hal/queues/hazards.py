@@ -110,6 +110,13 @@ def dependencies(
     return needs
 
 
+def is_ready(line: Timeline, span: Span) -> bool:
+    """Whether work on `line` can read `span` with no wait for another. Takes the lock itself."""
+    with clock.lock:
+        needs = dependencies(line, [span], [])
+    return all(other.passed(ticket) for other, ticket in needs.items())
+
+
 def note_uses(queue: Any, ticket: int, reads: Sequence[Span], writes: Sequence[Span]) -> bool:
     """Record work on its memory; returns whether others are likely to wait for just this work."""
     awaited = False

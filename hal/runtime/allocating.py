@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hal.capturing import current_recorder
 from hal.dtypes import DType, as_dtype, known
+from hal.errors import OutOfMemoryError
 from hal.memory.allocation import derived_from
 from hal.memory.allocator import cache_of
 from hal.memory.span import Span, new_span, tensor_class
@@ -56,6 +57,12 @@ def allocate(
     else:
         raise ValueError(f"a context on {context.place} cannot allocate on {place}")
     return new_span(cache_of(allocator).take(nbytes, None), shape, dtype, nbytes, lod, layout)
+
+
+def out_of_memory(context: Context) -> tuple[type[Exception], ...]:
+    """What the context's results and scratch may raise when there is no room."""
+    lender = context._lender
+    return (OutOfMemoryError,) if lender is None else (OutOfMemoryError, lender.out_of_memory)
 
 
 def pooled_array(shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:

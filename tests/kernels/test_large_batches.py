@@ -1,10 +1,15 @@
 """What the tile kit does only for large batches, here with its thresholds lowered."""
 
+import threading
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import hal
 from hal import ops
+from hal.runtime.allocating import allocate
+from hal.runtime.context import direct_context
 from hal.testing import Batch, check
 from hal.testing.samples import Samples
 
@@ -58,6 +63,38 @@ def test_a_guess_reads_nothing_for_a_sequence_that_does_not_exist(accelerator, m
     x = hal.tensor(many.values, many.lod, accelerator)
     with pytest.raises(IndexError, match="id 5"):
         x[[5, 1, 2, 3, 4]]
+
+
+def test_a_guess_does_not_put_the_error_for_a_bad_id_behind_a_gate(accelerator, many):
+    x, source = (hal.tensor(many.values, many.lod, accelerator) for _ in range(2))
+    with hal.Context(accelerator) as other:
+        other.wait(gate := hal.HostEvent())
+        x.copy_from(source)
+    (rescue := threading.Timer(60, gate.set_finished)).start()
+    try:
+        with hal.Context(accelerator), pytest.raises(IndexError, match="id 5"):
+            x[[5, 1, 2, 3, 4]]
+        assert not gate.query()
+    finally:
+        rescue.cancel()
+        if not gate.query():
+            gate.set_finished()
+
+
+def test_a_selection_needs_no_room_for_a_guess_in_a_lenders_memory(accelerator, many):
+    def new(shape, dtype, lod=None, layout=None):
+        if shape == x.shape:
+            refused.append(shape)
+            raise lender.out_of_memory
+        return allocate(accelerator.context, accelerator, shape, dtype, lod, layout)
+
+    x, refused = hal.tensor(many.values, many.lod, accelerator), []
+    lender = SimpleNamespace(new=new, check_not_capturing=lambda what: None)
+    lender.out_of_memory = type("Full", (RuntimeError,), {})
+    x.numpy()  # waits for its upload
+    with direct_context(accelerator, None, lender):
+        assert x[[3, 1, 1, 1, 1]].numpy().tolist() == many.values[9003:9004].tolist()
+    assert refused
 
 
 def test_picks_beyond_32_bits_do_not_come_from_the_lower_halves(accelerator, many):

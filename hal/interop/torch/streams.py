@@ -47,6 +47,8 @@ calling = ContextVar("calling", default="hal.interop.torch")
 class Stream:
     """One of PyTorch's streams, or its CPU, as a context."""
 
+    out_of_memory: type[Exception] = torch.OutOfMemoryError
+
     def __init__(self, x: Any, number: int | None) -> None:
         if not (x.is_cpu or x.is_cuda):
             raise UnsupportedError(f"hal has no backend for PyTorch's device {x.device}")
