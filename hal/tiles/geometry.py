@@ -89,6 +89,9 @@ class Geometry:
         """The local memory that is left beside the states of source/across.cl."""
         if tall:  # its few totals leave just enough
             self.room = 0
+        # In source/across.cl, a work-item takes its rows of a tile as one block, which has a limit.
+        share = -(-self.rows // (self.group // self.columns))
+        self._must_join = self.room < 0 or share > (program.most_rows or share)
         self._reducer = rendering.reduction(program)
         whole_rows = (flat or plain) and self.slices == 1
         self._tile_macros = {
@@ -106,7 +109,7 @@ class Geometry:
 
     def needs_join(self, tiles: int, sequences: int, most: int) -> bool:
         """Or else source/across.cl may serve, which could take the time of all `tiles` in a row."""
-        return tiles > min(most, sequences) or self.room < 0
+        return tiles > min(most, sequences) or self._must_join
 
     def tile_kernel(
         self, name: str, parts: Sequence[str], before: Sequence[str] = (), /, **macros: object

@@ -44,6 +44,19 @@ def test_a_call_goes_on_in_smaller_groups_where_a_kernel_refuses(accelerator):
     assert ("map_tiles", 256) in built
 
 
+@pytest.mark.slow
+def test_a_product_does_not_overflow_in_a_small_group(accelerator):
+    """Each factor has the largest mantissa, and the offsets keep no plan."""
+    x = np.tile(np.float32([[1.4141], [1.4141 / 2]]), (3000, 1))
+    offsets = hal.tensor([0, 0, 0, 0, len(x)], place=accelerator)
+    out = hal.empty((4, 1), "float32", accelerator)
+    with hal.Context(accelerator) as context:
+        context.device = context.device.narrowed(1)
+        args = hal.tensor(x, place=accelerator), offsets, "prod", np.float32(1), None, out
+        hal.kernels.call(hal.plugin.signatures.sequence_pool, *args)
+    np.testing.assert_allclose(out.numpy()[-1], x.astype(float).prod(0), rtol=1e-3)
+
+
 def test_a_launch_takes_a_group_size(accelerator):
     kernel, out = (
         hal.kernels.compile(SOURCE, "sizes", accelerator),
