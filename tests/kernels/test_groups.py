@@ -41,7 +41,7 @@ def test_a_call_goes_on_in_smaller_groups_where_a_kernel_refuses(accelerator):
         check(accelerator, "sequence_reverse", x)
     context.close()
     assert [size for name, size in built if name == "join_tiles"] == [256, 32]
-    assert ("map_tiles", 256) in built
+    assert ("map_tiles", 128) in built
 
 
 @pytest.mark.slow
