@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +13,7 @@ from hal.queues.faults import Fault
 from hal.queues.timeline import Timeline, poll_until
 
 _SWEEP_AT = 64
+_QUICK_LOOKS = 512
 _ticket_of = itemgetter(0)
 
 
@@ -79,13 +79,8 @@ class DeviceTimeline(Timeline):
     def wait(self, ticket: int, deadline: float | None = None) -> None:
         if ticket > self.done:
             self.wait_sent(ticket, deadline)
-            try:
-                if not self.lost and (marker := self.marker(ticket)) is not None:
-                    poll_until(partial(self.events.driver_query, marker), deadline)
-                    if ticket > self.done:
-                        self.done = ticket  # `marker` lets go of those up to here
-            except DeviceError as error:
-                self._lose(error)
+            if deadline is not None or not self._passes_soon(ticket):
+                poll_until(lambda: self.passed(ticket), deadline)
             if ticket > self.done:
                 raise DeviceError(self.lost)
 
@@ -94,6 +89,21 @@ class DeviceTimeline(Timeline):
         self.abandoned = (self.done, fault)
         self.sent = self.done = self.issued
         self.gates = {}
+
+    def _passes_soon(self, ticket: int) -> bool:
+        """Ask the driver with nothing in between, as a short wait ends half a look late."""
+        try:
+            marker, query = None if self.lost else self.marker(ticket), self.events.driver_query
+            # An earlier marker may be the only one to report a fault.
+            if marker is not None and any(marker is first for _, first in self._markers[:1]):
+                for _ in range(_QUICK_LOOKS):
+                    if query(marker):
+                        if ticket > self.done:
+                            self.done = ticket  # `marker` lets go of those up to here
+                        return True
+        except DeviceError as error:
+            self._lose(error)
+        return False
 
     def _add(self, ticket: int, marker: Any) -> None:
         if not self._markers or ticket > self._markers[-1][0]:

@@ -19,7 +19,6 @@ from hal.queues.faults import Fault
 
 # Sleepers look again: Ctrl-C can come between a change and `wake`, and a finalizer wakes nobody.
 _LONGEST_SLEEP = 0.25
-_QUICK_LOOKS = 256  # of a wait, without a look at the clock, which may take as long
 _PATIENCE = 2.0  # seconds, after which a stream that others can reach is taken to be held by them
 
 
@@ -190,9 +189,6 @@ class Timeline:
 def poll_until(condition: Callable[[], bool], deadline: float | None = None) -> None:
     """Wait for a driver by asking it: a blocking call would ignore Ctrl-C and the deadline."""
     start = time.monotonic()
-    for _ in range(_QUICK_LOOKS if deadline is None else 0):
-        if condition():
-            return
     while not condition():
         if deadline is not None:
             _time_left(deadline)

@@ -211,6 +211,7 @@ for width in (1, 64):  # so large that groups wait for each other, and a size is
     rows = (1 << 25) // width
     large = new((rows, width), "float32").with_lod([[0, 1, rows]])
     ops.sequence_select(ops.sequence_softmax(large), new((2,), "int64"))
+ops.sequence_select(new((1 << 21,), "int8").with_lod([range(2**21 + 1)]), new((1 << 20,), "int64"))
 for width in (1, 2, 4, 8, 16, 48):
     move(width)
 for dtype in dtypes.INTEGERS:
