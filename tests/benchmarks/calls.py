@@ -46,7 +46,7 @@ class Nothing(torch.autograd.Function):
         return None, *map(torch.empty_like, ctx.saved_tensors)
 
 
-def attention(ht, count=256, width=64):
+def attention(ht, in_a_row=1, count=256, width=64):
     """Softmax and weighted sum, forward and backward. The best peer is given its row numbers."""
 
     def batch():
@@ -75,9 +75,10 @@ def attention(ht, count=256, width=64):
         out = forward(x, scores, off, owner)
         return out, *torch.autograd.grad(out, (x, scores), grad)
 
-    variants = {"PyTorch": plain, "PyTorch from offsets": from_offsets, "hal": ours, "floor": floor}
-    # Several steps in a turn: a lone one finds the caches as the variant before it left them.
-    return measure(batch, {name: partial(step, f) for name, f in variants.items()}, 50, 10)
+    # No variant follows its like, which would leave it the caches warm.
+    variants = {"PyTorch": plain, "hal": ours, "PyTorch from offsets": from_offsets, "floor": floor}
+    steps = {name: partial(step, f) for name, f in variants.items()}
+    return measure(batch, steps, 300 // in_a_row, in_a_row)
 
 
 def bags(ht, count=65_536, length=20, rows=10_000_000, width=128):
@@ -145,6 +146,7 @@ JOBS = {"tiny pool": (tiny_pool, 0.5)}
 if GPU:
     JOBS = {
         "softmax and weighted sum": (attention, 1.7),
+        "the same, ten in a row": (partial(attention, in_a_row=10), 1.7),
         "bags in a large table": (bags, 1.1),
         "unsorted sum": (partial(unsorted, mode="sum"), 2.5),
         "unsorted max": (partial(unsorted, mode="max"), 2.5),
