@@ -154,6 +154,6 @@ def sent_back(ops: Any, x: Any, index: Any, grad: Any, padded: bool = False) -> 
         cells = ops.add(columns.reshape(cells.shape), cells, width)
     if padded:  # into a spare first row
         cells = ops.add(cells, width)
-    table = ops.full((size + padded * width,), 0, grad.dtype, place)
+    table = ops.full((size + width if padded else size,), 0, grad.dtype, place)
     sums = ops.gather_grad(table, cells, grad.reshape(cells.shape))
     return ops.gather(sums, ops.add(ops.arange(size, place), width)) if padded else sums
