@@ -159,6 +159,12 @@ def _compared(compare: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], E
     return apply
 
 
+def _hypot(x: Expr, y: Expr) -> Expr:
+    """It never exceeds the sum, though CUDA's rounds the largest float up to infinity."""
+    found, most = _c("hypot")(x, y), _abs(x) + _abs(y)
+    return where(most < found, most, found)
+
+
 def _truths(apply: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda *args: apply(*(x if x.dtype == BOOL else x.differs(0) for x in args))
 
@@ -181,6 +187,7 @@ COSTLY = frozenset(f"{_OF_C} asinh acosh atanh hypot erf".split())
 
 DEFINITIONS: dict[str, Callable[..., Expr]] = {
     **{name: _c(name) for name in COSTLY},
+    "hypot": _hypot,
     "add": _or_of_bools(Expr.__add__, operator.or_),
     "subtract": Expr.__sub__,
     "multiply": _or_of_bools(Expr.__mul__, operator.and_),
