@@ -92,12 +92,12 @@ def forward_of(binding: Binding, ordinary: Callable[..., Any]) -> Callable[..., 
             name,
             key,
             lambda: ordinary(ctx, *args),
-            lambda: recorder.record(name, args[position], args, varying, [position], dry_run),
+            lambda: recorder.record(name, args[position], args, varying, [], dry_run),
             patience=1,
         )
 
-    # Beyond the first tensor the guards decide: the key only keeps apart what would crowd a list.
-    key = [f"{first}.device, {first}.dtype, {first}.shape[1:]"]
+    # The guards decide: the key only keeps apart what would crowd a list.
+    key = [f"{first}.get_device(), {first}.dtype, {first}.stride(0)"]
     key += [n if k in ("str", "bool") else f"type({n})" for n, k in kinds.items() if k != TENSOR]
     scope: dict[str, Any] = {**_SCOPE, "name": name, "ordinary": ordinary, "missed": missed}
     source = _FORWARD.format(names=", ".join(kinds), key=", ".join(key))
