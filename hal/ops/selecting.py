@@ -25,7 +25,8 @@ from hal.ops.call import INTEGERS, Call
 from hal.ops.ids import flat_ids, paired, sort, take
 from hal.ops.rearranging import moved_back
 from hal.ops.record import Operator, Result, regrouped
-from hal.queues.hazards import is_ready
+from hal.queues.hazards import is_ready, read_on_host
+from hal.queues.tasks import nothing
 from hal.runtime.allocating import out_of_memory
 from hal.runtime.context import queue_of
 
@@ -187,9 +188,15 @@ def sequence_select(x: Tensor, ids: Tensor) -> Tensor:
     if plain and (out := _picked(call, levels[0], picks)) is not None:
         return out
     starts, ends = (take(call, side, picks) for side in counting.bounds(call, levels[0]))
-    if levels[1:]:
-        _deep_copies_must_fit(call, starts, ends, levels[1:])
-    kept = [counting.awaited(call, counting.offsets(call, starts, ends))]
+    try:
+        if levels[1:]:
+            _deep_copies_must_fit(call, starts, ends, levels[1:])
+        kept = [counting.awaited(call, counting.offsets(call, starts, ends))]
+    except IndexError:
+        for side in (starts, ends):  # both have failed, and `synchronize` would raise the other's
+            with suppress(IndexError):
+                read_on_host(side, nothing)
+        raise
     for call.level in levels[1:]:
         edges, count = kept[-1].on(call.place), kept[-1].extent()[1]
         starts, ends = [

@@ -52,8 +52,9 @@ def test_a_plugin_without_the_optional_kernels_filters_alike(place, monkeypatch)
 @pytest.mark.parametrize("bad", [2, -1, 2**40])
 @pytest.mark.parametrize("lists", [[[1], [2, 3]], [[[1]], [[2], [3]]]], ids=["flat", "nested"])
 def test_selecting_a_sequence_that_does_not_exist_raises(place, lists, bad):
-    with hal.Context(place), pytest.raises(IndexError):
+    with hal.Context(place) as context, pytest.raises(IndexError):
         ops.sequence_select(hal.ragged(lists, place), hal.tensor([0, bad], place=place))
+    context.synchronize()  # it has been raised, and so is not again
 
 
 @pytest.mark.parametrize(("lengths", "n"), [([2, 400, 0, 91, 92], 2), ([31, 60], 3), ([66, 3], 64)])
