@@ -43,13 +43,18 @@ class FreeBlocks:
     """The free blocks in order of size, those of small and of large chunks apart."""
 
     def __init__(self) -> None:
-        self.by_size: dict[bool, list[tuple[int, int, Block]]] = {True: [], False: []}
+        self._sorted: dict[bool, list[tuple[int, int, Block]]] = {True: [], False: []}
 
     def __iter__(self) -> Iterator[Block]:
-        return iter([entry[2] for entries in self.by_size.values() for entry in entries])
+        return iter([entry[2] for entries in self._sorted.values() for entry in entries])
+
+    def fitting(self, size: int, small: bool) -> Iterator[Block]:
+        """Blocks of at least `size`, the best fit first."""
+        entries = self._sorted[small]
+        return (entries[i][2] for i in range(bisect_left(entries, (size,)), len(entries)))
 
     def remove(self, block: Block) -> None:
-        entries = self.by_size[block.small]
+        entries = self._sorted[block.small]
         del entries[bisect_left(entries, (block.size, block.serial))]
         block.free = False
 
@@ -63,7 +68,7 @@ class FreeBlocks:
             _absorb(previous, block)
             block = previous
         block.free = True
-        insort(self.by_size[block.small], (block.size, block.serial, block))
+        insort(self._sorted[block.small], (block.size, block.serial, block))
 
     def trim(self, block: Block, size: int) -> None:
         """Cut a taken `block` down to `size`, and make the rest free."""

@@ -58,8 +58,7 @@ class Cache:
                     return allocation
             except (IndexError, ValueError):  # there is none, or another thread came between
                 pass
-        if unusable:
-            check_usable(self.place)
+        check_usable(self.place)
         if not nbytes:
             return Allocation(Storage(self.place, Chunk(0), 0, 0))
         if nbytes > self.pool.largest:

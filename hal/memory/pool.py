@@ -18,7 +18,6 @@ Nor can it follow itself: the program may have dropped its arguments already.
 from __future__ import annotations
 
 import threading
-from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -77,7 +76,7 @@ class Pool:
         self.limit, self.largest, self._small_chunk = limit, largest, small_chunk
 
     def block_size(self, nbytes: int) -> int:
-        size = nbytes + -nbytes % self._alignment if self.caching else nbytes
+        size = _round_up(nbytes, self._alignment) if self.caching else nbytes
         return size if size <= self.largest else max(self.largest, nbytes)
 
     def take(self, nbytes: int, queue: Progress | None, running: int) -> Allocation | None:
@@ -102,7 +101,7 @@ class Pool:
         if small:
             roomy = small_chunk
         else:
-            roomy = size + (0 if self._tight(size) or not self.caching else -size % SMALL_CHUNK)
+            roomy = size if self._tight(size) or not self.caching else _round_up(size, SMALL_CHUNK)
         if found := grow(min(roomy, self.cap)):
             return found
         self._wait(self._unowned(), running)
@@ -225,14 +224,11 @@ class Pool:
     ) -> Allocation | None:
         if self.dropped or self._busy_bytes:
             self._collect()
-        entries = self._blocks.by_size[small]
-        for i in range(bisect_left(entries, (size,)), len(entries)):
-            block = entries[i][2]
+        for block in self._blocks.fitting(size, small):
             if (
                 small or anywhere or block.chunk_size < 2 * size or self._may_pin(block, size)
             ) and _ready(block, queue, running):
-                del entries[i]
-                block.free = False
+                self._blocks.remove(block)
                 return self._hand_out(block, nbytes, size, queue)
         return None
 
@@ -258,7 +254,7 @@ class Pool:
         return self._hand_out(block, nbytes, size, queue)
 
     def _hand_out(self, block: Block, nbytes: int, size: int, queue: Progress | None) -> Allocation:
-        if (size := size + -size % self._alignment) < block.size:
+        if (size := _round_up(size, self._alignment)) < block.size:
             self._blocks.trim(block, size)
         storage = Storage(self.place, block.chunk, block.offset, nbytes, queue)
         storage.block, storage.uses, block.queue = block, block.pending, queue
@@ -303,3 +299,7 @@ def _ready(block: Block, queue: Progress | None, running: int) -> bool:
             return False
         del block.pending[user]
     return True
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
