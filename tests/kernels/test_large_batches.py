@@ -55,8 +55,14 @@ def many(monkeypatch):
 @pytest.mark.parametrize(
     "ids", [[4, 2, 0, 1, 3], [2, 2, 2, 0, 4], [1, 3, 3, 0, 1], [1] * 5, [0, 4, 2, 3]], ids=str
 )
-def test_a_selection_is_right_whether_or_not_its_size_is_guessed(accelerator, many, ids):
+def test_a_selection_is_right_whether_or_not_its_size_is_guessed(
+    accelerator, many, ids, monkeypatch
+):
+    monkeypatch.setattr(accelerator.device, "variants", {})
     check(accelerator, "sequence_select", many, Batch(np.array(ids)))
+    used = str([*accelerator.device.variants])
+    assert "LOWER_HALVES" in used
+    assert ("GUESSED" in used) == (len(ids) == 5)
 
 
 def test_a_guess_reads_nothing_for_a_sequence_that_does_not_exist(accelerator, many):
