@@ -12,6 +12,7 @@ import numpy as np
 
 from hal.data import integers, snapshots
 from hal.data.indices import Indices, Int64s, offsets_of, same_offsets
+from hal.data.levels import checked_lengths, checked_offsets
 from hal.errors import LoDError
 from hal.memory.span import Span
 from hal.runtime.inventory import as_place
@@ -226,11 +227,7 @@ def _checked_levels(
             sources.append(tensor)
             counts.append(max(tensor.shape[0] - (not as_lengths), 0))
             continue
-        level = (
-            integers.checked_lengths(given, what)
-            if as_lengths
-            else integers.checked_offsets(given, i)
-        )
+        level = checked_lengths(given, what) if as_lengths else checked_offsets(given, i)
         sources.append(level)
         counts.append(len(level.values) - 1)
     if rows is not None and not 0 <= (rows := operator.index(rows)) < 2**63:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hal.data import capsules, integers
+from hal.data import capsules, integers, levels
 from hal.data.indices import Indices
 from hal.discovery import table
 from hal.dtypes import INT64
@@ -106,7 +106,7 @@ def of_offsets(
     size = offsets.shape[0]
     if size < 2:
         if not size:
-            integers.checked_offsets([], level)
+            levels.checked_offsets([], level)
         _needs_no_rows(level, rows, fact)
 
     def explain(position: int, value: int, before: int, size: int, rows: int) -> Exception:

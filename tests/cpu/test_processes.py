@@ -54,7 +54,7 @@ thread.join()
 LARGE_LODS = """
 import os, sys, hal, numpy as np
 hal.Place("cpu")
-hal.data.integers._COMPILE_AFTER = 150_000
+hal.data.levels._COMPILE_AFTER = 150_000
 
 def compiles():
     assert hal.LoD([np.arange(100_000)]).rows == 99_999

@@ -6,7 +6,7 @@ import pytest
 
 import hal
 from hal import LoD, LoDError, plugin
-from hal.data import integers
+from hal.data import levels
 
 NESTED = [[0, 2, 3], [0, 2, 3, 5]]
 
@@ -34,7 +34,7 @@ def test_compared_by_value():
 
 @pytest.mark.parametrize("pooled_from", [1, 100])
 def test_immutable(pooled_from, monkeypatch):
-    monkeypatch.setattr(integers, "_POOLED", pooled_from)
+    monkeypatch.setattr(levels, "_POOLED", pooled_from)
     source = np.array([0, 2, 4])
     lod = LoD([source])
     source[1] = 3
@@ -149,10 +149,10 @@ def test_device_offsets_are_cached_and_read_only(place):
 
 @pytest.fixture(params=["NumPy", "NumPy in pieces", "the kernel"])
 def either_check(request, monkeypatch):
-    monkeypatch.setattr(integers, "_FEW", 1000 if request.param == "NumPy" else 4)
-    monkeypatch.setattr(integers, "_MANY", 1)
-    monkeypatch.setattr(integers, "PIECE", 20)
-    monkeypatch.setattr(integers, "_COMPILE_AFTER", 0 if request.param == "the kernel" else 2**63)
+    monkeypatch.setattr(levels, "_FEW", 1000 if request.param == "NumPy" else 4)
+    monkeypatch.setattr(levels, "_MANY", 1)
+    monkeypatch.setattr(levels, "PIECE", 20)
+    monkeypatch.setattr(levels, "_COMPILE_AFTER", 0 if request.param == "the kernel" else 2**63)
     monkeypatch.setattr("hal.data.indices.PIECE", 20)
     monkeypatch.setattr("hal_cpu.kernels.levels._PIECE", 65)
 
@@ -183,15 +183,15 @@ def test_offsets_that_wrap_around_are_refused(either_check, before):
 
 def test_each_offset_is_read_once_however_they_are_divided(monkeypatch):
     """After each piece the source changes, as it might by another thread."""
-    source, copy = np.arange(40) * 50, integers._copy
+    source, copy = np.arange(40) * 50, levels._copy
 
     def copy_and_change(*piece):
         longest = copy(*piece)
         source[:] = np.arange(40)
         return longest
 
-    monkeypatch.setattr(integers, "_FEW", 4)
-    monkeypatch.setattr(integers, "_copy", copy_and_change)
+    monkeypatch.setattr(levels, "_FEW", 4)
+    monkeypatch.setattr(levels, "_copy", copy_and_change)
     with pytest.raises(LoDError, match="position 4: offset 4 is below the 150"):
         LoD([source])
 
