@@ -92,7 +92,8 @@ class Geometry:
         # In source/across.cl, a work-item takes its rows of a tile as one block, which has a limit.
         share = -(-self.rows // (self.group // self.columns))
         self._must_join = self.room < 0 or share > (program.most_rows or share)
-        self.short = (fan if few_merges else 2 * fan) if plain and program.simple else 0
+        short = fan if few_merges else 2 * fan
+        self.short = short if plain and program.simple else 0
         """Sequences of up to so many rows need no join; 0 if that could change their bits."""
         self._reducer = rendering.reduction(program)
         whole_rows = (flat or plain) and self.slices == 1
@@ -104,6 +105,7 @@ class Geometry:
             "CELL_BYTES": cell,
             "COLUMNS": self.columns,
             "FAN": fan,
+            "SHORT": short,
             "ROOMY": self.room >= 0,
             "FEW_MERGES": few_merges,
             "FLAT": whole_rows and aligned == WORD and cell < WORD,

@@ -1,8 +1,8 @@
 // A tile of ROWS rows by COLUMNS vectors in local memory, and reductions over ranges of its rows.
 //
-// A work-item reduces a short range directly. If the tile has long ones, the group first builds two
-// levels of totals, of FAN and of TALL rows each, from which one work-item reduces any range
-// in a few dozen steps. Nothing depends on how many lanes run together.
+// A work-item reduces up to SHORT rows directly. If the tile has longer ranges, the group first
+// builds two levels of totals, of FAN and of TALL rows each, from which one work-item reduces any
+// range in a few dozen steps. Nothing depends on how many lanes run together.
 
 #define DENSE 0     // the rows of x, times factors[r, head] if SCALED
 #define GATHERED 1  // x[ids[r]], likewise; if SKIPS, zeros where that id is `skip`
@@ -32,7 +32,6 @@ typedef union {
 #define TALL (FAN * UPPER_FAN)
 #define TREE ((LOWER + UPPER) * COLUMNS)
 #define SCALARS (COLUMNS * V)
-#define SHORT (FEW_MERGES ? FAN : 2 * FAN)  // ranges up to this length skip the totals
 #define BATCH MAX(MIN(CELLS / WG, 8), 1)
 #define WORD_BATCH MAX(MIN(TILE_WORDS / WG, 8), 1)
 
