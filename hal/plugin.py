@@ -29,7 +29,9 @@ from hal.symbols import is_recording, issue
 from hal.threads.pool import parallel_call, parallel_copy, parallel_for
 from hal.transfers.aligning import memcpy
 
-scratch: _Callable[..., Tensor] = _allocating.scratch  # its own layer does not know that class
+# Their own layer does not know that class.
+scratch: _Callable[..., Tensor] = _allocating.scratch
+workspace: _Callable[[Context, int], Tensor] = _allocating.workspace
 
 __all__ = [
     "API_VERSION",
@@ -69,4 +71,5 @@ __all__ = [
     "scratch",
     "signatures",
     "with_pitch",
+    "workspace",
 ]

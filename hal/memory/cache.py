@@ -16,7 +16,7 @@ everyone: LiveSet[Cache] = LiveSet()
 watchers: list[Callable[[], None]] = []  # called when a pool's figures have changed
 
 _SEARCHED = 16  # so many dropped allocations are searched for one of the right size
-_SPARE = 16 << 20  # a dropped allocation of up to this size serves any scratch that fits
+SPARE = 16 << 20  # an idle allocation of up to this size serves any scratch that fits
 
 
 class Cache:
@@ -73,7 +73,7 @@ class Cache:
 
         Kernels take turns with scratch of several sizes, and each would miss the fast path.
         """
-        recent, best, size = self.recent, None, _SPARE + 1
+        recent, best, size = self.recent, None, SPARE + 1
         if nbytes and self.pool.limit is None and len(recent) <= _SEARCHED:
             for storage in reversed(recent):
                 if (

@@ -60,6 +60,7 @@ class Pool:
         self.largest, self._small_chunk = cap, SMALL_CHUNK  # under that limit
         self.lock = threading.RLock()
         self.dropped: list[Storage] = []  # by their owners, who append without the lock
+        self.workspace: Any = None  # the last kernel's, until somebody needs the memory
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
         self.refused = False  # the driver's last answer was "out of memory"
         self._blocks = FreeBlocks()
@@ -89,6 +90,10 @@ class Pool:
         reuse = partial(self._locked, self._reuse, nbytes, size, small, queue, running)
         grow = partial(self._locked, self._grow, nbytes, size, small, queue)
         while not running and self._let_work_catch_up(size):
+            if found := reuse():
+                return found
+        if self.workspace is not None:
+            self.workspace = None
             if found := reuse():
                 return found
         outgrown = self._locked(
@@ -133,6 +138,7 @@ class Pool:
 
     def collect(self) -> None:
         """Take in dropped memory, and busy blocks whose work is done."""
+        self.workspace = None
         self._locked(self._collect)
 
     def _locked(self, change: Callable[..., T], *args: Any) -> T:

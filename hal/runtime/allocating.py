@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
+from threading import get_ident
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hal.capturing import current_recorder
-from hal.dtypes import DType, as_dtype, known
+from hal.dtypes import BYTE, DType, as_dtype, known
 from hal.errors import OutOfMemoryError
 from hal.memory.allocation import derived_from
 from hal.memory.allocator import cache_of
+from hal.memory.cache import SPARE
 from hal.memory.span import Span, new_span, tensor_class
 from hal.memory.views import owned_view
 from hal.queues.hazards import note_scratch
 from hal.runtime.context import Context
 from hal.runtime.place import HOST, PinnedPlace, Place
-from hal.symbols import recording
+from hal.symbols import is_recording, recording
 
 S = TypeVar("S", bound=Span)
 _LONGEST = object()  # its key among a tensor's plans
@@ -98,6 +100,29 @@ def scratch(context: Context, shape: tuple[int, ...], dtype: Any, pinned: bool =
         noting.note_scratch(tensor)
     if queue.sending_here():
         note_scratch(queue, queue.running, tensor)
+    return tensor
+
+
+def workspace(context: Context, nbytes: int) -> Any:
+    """At least so many bytes of `scratch`, quicker, as the next kernel may get the same tensor.
+
+    So the running kernel must not keep it, or read it in `check_later`.
+    """
+    queue, cache = context._queue, context._results
+    if is_recording() or cache is None or queue.thread != get_ident():
+        return scratch(context, (nbytes,), BYTE)
+    pool, ticket = cache.pool, queue.running
+    if (last := pool.workspace) is not None and nbytes <= last.nbytes:
+        storage = last.storage
+        if storage.home is queue and storage.uses.get(queue, 0) < ticket:
+            note_scratch(queue, ticket, last)
+            return last
+    last = pool.workspace = None  # so that its memory may serve
+    if not (pool.caching and 0 < nbytes <= SPARE):
+        return scratch(context, (nbytes,), BYTE)
+    tensor = new_span(cache.take(nbytes, queue, ticket), (nbytes,), BYTE, nbytes)
+    note_scratch(queue, ticket, tensor)
+    pool.workspace = tensor
     return tensor
 
 

@@ -41,6 +41,7 @@ class Geometry:
         self.group = min(tuning.reduce_group * stretch, device.group_limit)
         self.width = width // self.vector
         self.states_bytes = state * self.vector
+        self.cut_bytes = 2 * self.width * self.states_bytes  # that a tile leaves to be joined
         cell = staged * self.vector
 
         # A tile leaves two states a column, so it must be tall for scratch memory to be small.

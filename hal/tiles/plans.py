@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,8 +25,12 @@ def tile_plan(context: Any, offsets: Tensor, tiles: int, tile_rows: int) -> Tens
     """The cuts of source/cuts.cl, made on the device and kept with the LoD."""
     if tiles == 1:
         return None
-    make = partial(_make_plan, context, offsets, tiles, tile_rows)
-    return cached_plan(context, offsets, ("cuts", tile_rows), make)
+    return cached_plan(
+        context,
+        offsets,
+        ("cuts", tile_rows),
+        lambda: _make_plan(context, offsets, tiles, tile_rows),
+    )
 
 
 def _make_plan(context: Any, offsets: Tensor, tiles: int, tile_rows: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hal.plugin import Tensor, ir, longest_of, scratch
+from hal.plugin import Tensor, ir, longest_of, scratch, workspace
 from hal.tiles import formula_source, rendering
 from hal.tiles.device import Device, GroupSizeError, Launch, start_over
 from hal.tiles.elements import WORD, DType, alignment, bits_of, c_type
@@ -128,13 +128,17 @@ class Pooling:
         plan = found = partial = None
         if rows <= geometry.rows:
             tiles, launch, search = 1, self._tiles or self._build_tiles(), False
-        elif (longest_of(offsets) or rows) <= geometry.short:
+        elif longest := longest_of(offsets):  # then there is a LoD to keep the plan
             tiles, search = -(-rows // geometry.rows), False
-            launch = self._all_short or self._build_all_short()
             plan = tile_plan(context, offsets, tiles, geometry.rows)
+            if longest <= geometry.short:
+                launch = self._all_short or self._build_all_short()
+            else:
+                launch = self._tiles or self._build_tiles()
+                partial = workspace(context, tiles * geometry.cut_bytes)
         else:
             tiles = -(-rows // geometry.rows)
-            plan, found, partial = workspace(context, geometry, offsets, tiles, 128)
+            plan, found, partial = room_for_cuts(context, geometry, offsets, tiles, 128)
             if partial is None:
                 launch, search = self._unjoined or self._build_unjoined(), True
             else:
@@ -291,7 +295,7 @@ def embedding_pool_mixed(
     pool(context, table, ids, weights, offsets, mode, 0, None, out)
 
 
-def workspace(
+def room_for_cuts(
     context: Any, geometry: Geometry, offsets: Tensor, tiles: int, few: int
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The tile plan, or else room for the tiles to leave it; and room for the cut sequences.
@@ -301,7 +305,7 @@ def workspace(
     search = searches(offsets, tiles, geometry.slices)
     if search and not geometry.needs_join(tiles, offsets.shape[0] - 1, few):
         return None, None, None
-    partial = scratch(context, (2 * tiles * geometry.width * geometry.states_bytes,), np.uint8)
+    partial = workspace(context, tiles * geometry.cut_bytes)
     if search:
         return None, scratch(context, (tiles + 1, 3), np.int64), partial
     return tile_plan(context, offsets, tiles, geometry.rows), None, partial

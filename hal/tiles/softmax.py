@@ -10,7 +10,7 @@ from hal.tiles.device import Device, Launch
 from hal.tiles.elements import DType, alignment
 from hal.tiles.geometry import Geometry
 from hal.tiles.plans import WAVE
-from hal.tiles.reductions import workspace
+from hal.tiles.reductions import room_for_cuts
 
 _REACH = 4  # tiles of one sequence that a group takes alone, while the cache holds them
 _SPAN = 4  # tiles for a group of softmax_edges
@@ -62,7 +62,7 @@ def sequence_softmax(context: Any, x: Tensor, offsets: Tensor, log: bool, out: T
     width, slices, tiles = geometry.width, geometry.slices, -(-rows // geometry.rows)
     plan = found = partial = None
     if tiles > 1:
-        plan, found, partial = workspace(context, geometry, offsets, tiles, 16)
+        plan, found, partial = room_for_cuts(context, geometry, offsets, tiles, 16)
     sizes, waves = (rows, width, offsets.shape[0] - 1, tiles, slices), tiles * slices // WAVE + 1
     tensors = (x, offsets, plan, found, partial, out)
     if partial is None:
@@ -74,7 +74,7 @@ def sequence_softmax(context: Any, x: Tensor, offsets: Tensor, log: bool, out: T
         launch, reach = prepared.tiles, 0
     elif held > 1 and waves > 1 and plan is not None:
         launch, reach = prepared.holding, held * geometry.rows
-        words = partial.nbytes // 8
+        words = tiles * geometry.cut_bytes // 8
         groups = -(-words // (geometry.group * _WORDS_EACH))
         prepared.start(context, groups, (plan, partial), (words, tiles, held))
     else:  # so many rounds of groups hide one that takes longer

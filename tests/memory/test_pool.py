@@ -259,6 +259,58 @@ def test_small_scratch_asks_a_full_device_for_no_more_than_it_needs():
     assert context.allocator.stats().peak_reserved <= 14 * MIB
 
 
+def workspaces(context, *sizes):
+    """The addresses and sizes that one kernel gets. It keeps them all to its end."""
+    found = []
+    in_a_kernel(context, lambda: found.extend(plugin.workspace(context, n) for n in sizes))
+    return [(tensor.pointer, tensor.nbytes) for tensor in found]
+
+
+@pytest.fixture
+def working():
+    context = simulated.new_place().context
+    hal.empty((1,), "u1", context.place)
+    return context
+
+
+def test_the_next_kernel_gets_the_same_workspace_if_that_is_large_enough(working, monkeypatch):
+    [(start, _)] = workspaces(working, 9001)
+    with monkeypatch.context() as patch:
+        patch.setattr(working.allocator._cache, "take", None)
+        for size in (9001, 40, 9001):
+            assert workspaces(working, size) == [(start, 9001)]
+    assert workspaces(working, 9002)[0][1] == 9002
+
+
+def test_the_workspaces_of_one_kernel_lie_apart(working):
+    for _ in range(2):
+        starts = sorted(start for start, _ in workspaces(working, KIB, KIB, KIB))
+        assert min(np.diff(starts)) >= KIB
+
+
+def test_a_workspace_in_use_serves_no_other_context(working):
+    other = hal.Context(working.place)
+    with other:
+        hal.empty((1,), "u1", other.place)
+    working.stream.paused = True
+    first, second = workspaces(working, KIB), workspaces(other, KIB)
+    working.stream.paused = False
+    assert first != second
+
+
+def test_an_idle_workspace_counts_as_free(working):
+    allocator = working.allocator
+    allocator.release()
+    workspaces(working, 8 * MIB)
+    hal.empty((8 * MIB,), "u1", working.place)
+    assert allocator.stats().peak_reserved == 8 * MIB
+    workspaces(working, KIB)
+    assert allocator.stats().allocated == 0
+    workspaces(working, KIB)
+    allocator.release()
+    assert allocator.stats().reserved == 0
+
+
 def test_a_plan_keeps_no_more_memory_than_it_asked_for():
     context = simulated.new_place().context
     offsets = hal.LoD([[0, 1]]).device(context.place)
