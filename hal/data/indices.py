@@ -16,7 +16,7 @@ from hal.runtime.allocating import note_longest
 from hal.runtime.context import Context, queue_of
 from hal.runtime.place import Place, worker_of
 from hal.threads.pool import parallel_for
-from hal.transfers import copies
+from hal.transfers import constants
 
 T = TypeVar("T")
 Int64s = NDArray[np.int64]
@@ -30,12 +30,17 @@ class Indices:
 
     __slots__ = ("_derived", "_tensors", "key", "values")
 
-    def __init__(self, values: Int64s, longest: int | None = None) -> None:
+    def __init__(
+        self, values: Int64s, longest: int | None = None, narrow: NDArray[Any] | None = None
+    ) -> None:
+        """`narrow` has the lengths in few bytes, and is kept until the first upload."""
         values.flags.writeable = False
         self.values = values.view()  # a view's flag cannot be set back
         self.key = object()  # stands for it in another's cache, without keeping it alive
         self._tensors: dict[Place, Any] = {}
         self._derived: dict[Hashable, Any] = {} if longest is None else {"longest": longest}
+        if narrow is not None:
+            self._derived["narrow"] = narrow
 
     def on(self, place: Place) -> Any:
         """The values as a read-only tensor there."""
@@ -93,7 +98,7 @@ class Indices:
 
     def _upload(self, place: Place) -> Any:
         worker = worker_of(place)
-        copies.upload_once(self._tensors, worker, self.values)
+        constants.upload_once(self._tensors, worker, self.values, self._derived.pop("narrow", None))
         tensor = self._tensors.setdefault(place, self._tensors[worker])
         if "longest" in (known := self._derived):
             note_longest(tensor, known["longest"])

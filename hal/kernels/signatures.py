@@ -609,8 +609,11 @@ def narrow_counts(
 
 
 @_declare(any_dtype=True, instead_of=())
-def copy_offsets(context: Context, source: NDArray[Any], target: NDArray[Any]) -> Any:
-    """Copy int32 or int64 offsets from 0 into the int64 `target`.
+def copy_offsets(
+    context: Context, source: NDArray[Any], target: NDArray[Any], narrow: NDArray[Any] | None
+) -> Any:
+    """Copy int32 or int64 offsets from 0 into the int64 `target`, and cast their lengths into any
+    unsigned `narrow`.
 
     Only the CPU is asked for it, in place of NumPy. It runs at once, on contiguous arrays.
     It returns the greatest length in the copy, at least 2**63 if an offset is below the one before

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hal.capturing import recorder, unrecorded
+from hal.capturing import recorder
 from hal.dtypes import BYTE
 from hal.memory import views
 from hal.memory.allocator import cache_of
 from hal.memory.availability import check_usable
-from hal.memory.span import Span, as_constant, bytes_of, new_span, overlap
+from hal.memory.span import Span, bytes_of, new_span, overlap
 from hal.queues.hazards import note_uses, read_on_host
 from hal.queues.tasks import EMPTY, Task, Thread, nothing
 from hal.queues.timeline import clock
@@ -23,32 +23,24 @@ from hal.runtime.context import (
     Context,
     context_of,
     has_later_hooks,
-    has_other_contexts,
     queue_of,
     side_context,
 )
-from hal.runtime.place import Place, lock_of
+from hal.runtime.place import Place
 from hal.threads.pool import parallel_copy
 from hal.transfers import staging
 from hal.transfers.aligning import copy_task, memcpy
-from hal.transfers.borrowing import borrow_array
+from hal.transfers.constants import upload_once
 
 S = TypeVar("S", bound=Span)
 # From this size, a download's result comes from the pool: fresh pages cost more than the copy.
 _POOLED_RESULT = 4 << 20
-_SMALL_CONSTANT = 4 << 20  # one thread moves it before several have woken up
 
 
 def from_array(context: Context, dst: Span, source: NDArray[np.uint8]) -> None:
     if context.place.is_host:
         parallel_copy(views.host_bytes(dst), source)
     else:
-        staging.upload(context, dst, source)
-
-
-def _from_constant(context: Context, dst: Span, source: NDArray[np.uint8]) -> None:
-    direct = dst.nbytes <= _SMALL_CONSTANT and has_later_hooks(context)
-    if not (direct and context.driver_upload(dst, source)):
         staging.upload(context, dst, source)
 
 
@@ -72,7 +64,6 @@ def _between_devices(context: Context, dst: Span, src: Span) -> None:
 
 
 _FROM_ARRAY = Task("memcpy_h2d", from_array, writes=(0,))
-_FROM_CONSTANT = Task("memcpy_h2d", _from_constant, writes=(0,))
 _FROM_PAGEABLE = Task("memcpy_h2d", _from_pageable, writes=(0,))
 _TO_PAGEABLE = Task("memcpy_d2h", _to_pageable, writes=(0,))
 _BETWEEN_DEVICES = Task("memcpy_peer", _between_devices, writes=(0,))
@@ -133,38 +124,6 @@ def upload(context: Context, dst: Span, array: NDArray[Any]) -> None:
         queue.submit(_FROM_PAGEABLE, (dst, aside), Thread.HELPER)
     elif not context.place.is_host:
         queue.throttle.hold(len(source))  # of pinned memory
-
-
-def upload_once(copies: dict[Place, Any], place: Place, values: NDArray[Any]) -> None:
-    """See that `copies[place]` holds `values`, which never change. No gate holds that up."""
-    if recorder.get() is not None:
-        return unrecorded(upload_once, copies, place, values)
-    if place.is_host:
-        copies.setdefault(place, as_constant(borrow_array(values, private=True)))
-        return
-    # A queue of its own costs more than a small upload, and helps only other contexts.
-    small = values.nbytes <= _SMALL_CONSTANT and not has_other_contexts(place)
-    if small and _upload_once_on(place.context, copies, values):
-        return
-    with side_context(place) as side:
-        while not _upload_once_on(side, copies, values):
-            queue_of(side).wait_sent(queue_of(side).issued)
-
-
-def _upload_once_on(context: Context, copies: dict[Place, Any], values: NDArray[Any]) -> bool:
-    """Does nothing, and says so, if the upload cannot be sent at once."""
-    place, queue = context.place, queue_of(context)
-    if queue.sent != queue.issued:
-        return False
-    # Outside the lock: an allocation may wait for kernels that need it.
-    tensor = as_constant(allocate(context, place, values.shape, values.dtype))
-    args = (tensor, values.view(np.uint8))
-    with lock_of(place):
-        if place not in copies and (
-            not values.size or queue.submit(_FROM_CONSTANT, args, Thread.CALLER)
-        ):
-            copies[place] = tensor
-        return place in copies
 
 
 def overwrite(dst: Span, source: Span | NDArray[Any]) -> None:

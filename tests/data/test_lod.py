@@ -202,7 +202,7 @@ def test_the_kernel_checks_its_copy_and_not_the_source():
 
     memory = np.arange(100) ** 2
     source, target = memory[:-1], memory[1:]
-    assert copy_offsets(None, source, target) == np.diff(target).view(np.uint64).max()
+    assert copy_offsets(None, source, target, None) == np.diff(target).view(np.uint64).max()
 
 
 def test_the_longest_sequence_is_known_only_if_the_host_has_seen_it(place):

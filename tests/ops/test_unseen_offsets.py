@@ -194,8 +194,8 @@ def test_padding_and_joining_upload_nothing(place, side, monkeypatch):
     """So a graph can replay them."""
     x = hal.tensor([1, 2, 3], deferred(place, [[0, 2, 2, 3]]), place, "float32")
     if not place.is_host:
-        for name in ("upload", "upload_once"):
-            monkeypatch.setattr(copies, name, None)
+        monkeypatch.setattr(copies, "upload", None)
+        monkeypatch.setattr("hal.transfers.constants._upload_on", None)
     again = ops.sequence_unpad(ops.sequence_pad(x, 2, 0, side), x.lod, side)
     assert ops.sequence_concat([x, again]).tolist() == [[1, 2, 1, 2], [], [3, 3]]
 

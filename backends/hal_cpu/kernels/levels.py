@@ -18,23 +18,33 @@ _MOST_PIECES = 16
 _LANES = 32  # several registers, as each turn waits for the variables of the one before
 _AHEAD = 256  # offsets; the processor's own prefetch stops at every page
 
-_built: dict[DType, Callable[..., None]] = {}
+_built: dict[tuple[DType, DType | None], Callable[..., None]] = {}
 
 
-def copy_offsets(context: object, source: NDArray[Any], target: NDArray[Any]) -> int | None:
-    if (copy := _built.get(source.dtype)) is None:
+def copy_offsets(
+    context: object, source: NDArray[Any], target: NDArray[Any], narrow: NDArray[Any] | None
+) -> int | None:
+    variant = source.dtype, None if narrow is None else narrow.dtype
+    if (copy := _built.get(variant)) is None:
         if forks.is_child():  # a thread of the parent's may have held LLVM's lock
             return None
-        copy = _built[source.dtype] = _compile(source.dtype)
+        copy = _built[variant] = _compile(*variant)
     count, item = len(source) - 1, source.itemsize
     pieces = min(max(count // _PIECE, 1), _MOST_PIECES)
     edges = [i * count // pieces for i in range(pieces + 1)]
     found = np.empty((pieces, _LANES), np.uint64)
     start, to, results = source.ctypes.data, target.ctypes.data, found.ctypes.data
+    lengths, each = (0, 0) if narrow is None else (narrow.ctypes.data, narrow.itemsize)
 
     def copy_piece(i: int) -> None:
         first, last = edges[i : i + 2]
-        copy(start + item * first, to + 8 * first, last - first, results + 8 * _LANES * i)
+        copy(
+            start + item * first,
+            to + 8 * first,
+            lengths + each * first,
+            last - first,
+            results + 8 * _LANES * i,
+        )
 
     # Each offset is read once, so the copy is what is checked even if the source changes.
     for edge in edges:
@@ -43,13 +53,15 @@ def copy_offsets(context: object, source: NDArray[Any], target: NDArray[Any]) ->
     return int(found.max())
 
 
-def _compile(dtype: DType) -> Callable[..., None]:
-    def copy(start: Value, to: Value, count: Value, result: Value) -> None:
+def _compile(dtype: DType, narrow: DType | None) -> Callable[..., None]:
+    def copy(start: Value, to: Value, cast_to: Value, count: Value, result: Value) -> None:
         """The offsets of `count` sequences, of which the first and the last are there already."""
         source, target = Buffer.at(start, count, dtype), Buffer.at(to, count + 1, INT64)
         greatest = Variable(constant([0] * _LANES, np.uint64))
 
-        def note(begins: Value, ends: Value) -> None:
+        def note(i: Value, begins: Value, ends: Value) -> None:
+            if narrow is not None:
+                Buffer.at(cast_to, count, narrow).put(i, (ends - begins).to(narrow))
             # Seen as unsigned, a fall is above all lengths. Only a negative offset could wrap.
             lengths = (ends - begins | ends & -(1 << 63)).view(np.uint64)
             greatest.value = maximum(greatest.value, lengths.repeat(_LANES))
@@ -58,12 +70,12 @@ def _compile(dtype: DType) -> Callable[..., None]:
         for i in loop(0, whole, _LANES):
             source.prefetch(i + _AHEAD, _LANES)
             target.put(i + 1, ends := source.get(i + 1, _LANES).to(INT64))
-            note(earlier.value.pick(range(_LANES - 1, 2 * _LANES - 1), ends), ends)
+            note(i, earlier.value.pick(range(_LANES - 1, 2 * _LANES - 1), ends), ends)
             earlier.value = ends
         for i in loop(whole + 1, count):
             target[i] = source[i].to(INT64)
         for i in loop(whole, count):
-            note(target[i], target[i + 1])
+            note(i, target[i], target[i + 1])
         Buffer.at(result, constant(_LANES), np.dtype(np.uint64)).put(0, greatest.value)
 
     return standalone(copy)

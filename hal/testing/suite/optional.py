@@ -178,9 +178,9 @@ class OptionalKernels(Base):
         assert tuple(facts) == (9, 11, 2)
         assert (narrow.tolist(), kept.tolist()) == ([[2, 0, 9], [1, 1, 0]], [2, 0, 9])
         copy_offsets, copied = self._implementation(host, "copy_offsets"), np.ones(4, "i8")
-        assert copy_offsets(host.context, np.array([0, 3, 3, 11], "i4"), copied) == 8
-        assert copied.tolist() == [0, 3, 3, 11]
-        assert copy_offsets(host.context, np.array([0, 3, 2, 11]), copied) >= 2**63
+        assert copy_offsets(host.context, np.array([0, 3, 3, 11], "i4"), copied, kept) == 8
+        assert (copied.tolist(), kept.tolist()) == ([0, 3, 3, 11], [3, 0, 8])
+        assert copy_offsets(host.context, np.array([0, 3, 2, 11]), copied, None) >= 2**63
         source, target = np.arange(1000).astype("u1"), np.zeros(1000, "u1")
         self._implementation(host, "streaming_copy")(host.context)(target[3:-2], source[5:])
         assert target.tolist() == [0, 0, 0, *source[5:], 0, 0]
