@@ -34,7 +34,7 @@ class Indices:
         self, values: Int64s, longest: int | None = None, narrow: NDArray[Any] | None = None
     ) -> None:
         """`narrow` has the lengths in few bytes, and is kept until the first upload."""
-        values.flags.writeable = False
+        values.setflags(write=False)
         self.values = values.view()  # a view's flag cannot be set back
         self.key = object()  # stands for it in another's cache, without keeping it alive
         self._tensors: dict[Place, Any] = {}
@@ -53,7 +53,7 @@ class Indices:
 
     def extent(self) -> tuple[int, int]:
         """Of offsets: how many sequences they divide how many rows into."""
-        return len(self.values) - 1, int(self.values[-1])
+        return len(self.values) - 1, self.values.item(-1)
 
     def at_hand(self) -> bool:
         """Whether reading `values` costs nothing."""

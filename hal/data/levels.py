@@ -20,7 +20,7 @@ from hal.transfers.constants import prefers_lengths
 # From 32 MiB on, malloc maps fresh pages every time, which takes longer than filling them.
 _POOLED = 4 << 20
 _FEW = 1 << 13  # malloc keeps the pages of so many lengths, and may give more back at each call
-_MANY = 1 << 16  # for fewer offsets, NumPy is done before the CPU's kernel has been called
+_MANY = 1 << 15  # for fewer offsets, NumPy is done before the CPU's kernel has been called
 _NARROWED = 1 << 18  # from so many lengths, a device adds them up sooner than it gets the offsets
 _COMPILE_AFTER = 1 << 26  # offsets in such LoDs
 _COPY = table.Builtin("copy_offsets")
@@ -42,12 +42,11 @@ def checked_offsets(data: Any, level: int) -> Indices:
     if not len(source):
         raise LoDError(f"{what} has no offsets; a level of no sequences is [0]")
     offsets = _room_for(len(source))
-    found = _copy_by_kernel(source, offsets) if len(source) >= _MANY else None
-    longest, narrow = found or (
-        (_copy if len(source) <= _FEW else _copy_many)(source, offsets),
-        None,
-    )
-    if offsets[0] != 0:
+    if len(source) >= _MANY and (found := _copy_by_kernel(source, offsets)):
+        longest, narrow = found
+    else:
+        longest, narrow = (_copy if len(source) <= _FEW else _copy_many)(source, offsets), None
+    if offsets.item(0):
         raise bad_offset(level, 0, offsets[0], 0)
     # Great lengths may also have wrapped around.
     if longest * len(offsets) >= 2**63 and (falls := offsets[1:] < offsets[:-1]).any():

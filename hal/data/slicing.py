@@ -18,10 +18,12 @@ S = TypeVar("S", bound=Span)
 def length_of(tensor: Span) -> int:
     if not tensor.shape:
         raise TypeError("a tensor of shape () has no length")
-    return int(tensor.lod.count(0)) if len(tensor.lod) else tensor.shape[0]
+    return int(tensor.lod.count(0)) if levels_of(tensor.lod) else tensor.shape[0]
 
 
 def _cut(tensor: S, start: int, stop: int) -> S:
+    if not levels_of(tensor.lod):
+        return rows_of(tensor, start, stop)
     levels = []
     for offsets in tensor.lod:
         levels.append(Indices(offsets[start : stop + 1] - offsets[start]))

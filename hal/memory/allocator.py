@@ -85,14 +85,13 @@ class Allocator(ABC):
         check_usable(self.place)
         pool = self._pool
         with pool.lock:
-            pool.collect()
-            return MemoryStats(
-                pool.allocated, pool.reserved, pool.peak_allocated, pool.peak_reserved
-            )
+            live = pool.live_bytes()
+            return MemoryStats(live, pool.reserved, pool.peak_allocated, pool.peak_reserved)
 
     def reset_peaks(self) -> None:
         """Start the peak figures again from the present ones."""
         with self._pool.lock:
+            self._pool.workspace = None
             now = self.stats()
             self._pool.peak_allocated, self._pool.peak_reserved = now.allocated, now.reserved
 

@@ -48,10 +48,10 @@ class FreeBlocks:
     def __iter__(self) -> Iterator[Block]:
         return iter([entry[2] for entries in self._sorted.values() for entry in entries])
 
-    def fitting(self, size: int, small: bool) -> Iterator[Block]:
-        """Blocks of at least `size`, the best fit first."""
+    def fitting(self, size: int, small: bool) -> Iterator[tuple[int, int, Block]]:
+        """The entries of at least `size`, the best fit first. A generator would take longer."""
         entries = self._sorted[small]
-        return (entries[i][2] for i in range(bisect_left(entries, (size,)), len(entries)))
+        return map(entries.__getitem__, range(bisect_left(entries, (size,)), len(entries)))
 
     def remove(self, block: Block) -> None:
         entries = self._sorted[block.small]

@@ -77,7 +77,7 @@ class Pool:
         self.limit, self.largest, self._small_chunk = limit, largest, small_chunk
 
     def block_size(self, nbytes: int) -> int:
-        size = _round_up(nbytes, self._alignment) if self.caching else nbytes
+        size = nbytes + -nbytes % self._alignment if self.caching else nbytes
         return size if size <= self.largest else max(self.largest, nbytes)
 
     def take(self, nbytes: int, queue: Progress | None, running: int) -> Allocation | None:
@@ -106,7 +106,7 @@ class Pool:
         if small:
             roomy = small_chunk
         else:
-            roomy = size if self._tight(size) or not self.caching else _round_up(size, SMALL_CHUNK)
+            roomy = size if self._tight(size) or not self.caching else size + -size % SMALL_CHUNK
         if found := grow(min(roomy, self.cap)):
             return found
         self._wait(self._unowned(), running)
@@ -136,8 +136,15 @@ class Pool:
             if any(queue.gated(ticket) for queue, ticket in list(block.pending.items()))
         )
 
+    def live_bytes(self) -> int:
+        """Leaves the workspace where it is, so that asking at every step slows no kernel."""
+        with self.lock:
+            idle = self.workspace  # which stays allocated while it is held here
+            self._locked(self._collect)
+            return self.allocated - (0 if idle is None else idle.storage.block.size)
+
     def collect(self) -> None:
-        """Take in dropped memory, and busy blocks whose work is done."""
+        """Take in dropped memory, the workspace, and busy blocks whose work is done."""
         self.workspace = None
         self._locked(self._collect)
 
@@ -230,7 +237,7 @@ class Pool:
     ) -> Allocation | None:
         if self.dropped or self._busy_bytes:
             self._collect()
-        for block in self._blocks.fitting(size, small):
+        for _, _, block in self._blocks.fitting(size, small):
             if (
                 small or anywhere or block.chunk_size < 2 * size or self._may_pin(block, size)
             ) and _ready(block, queue, running):
@@ -260,7 +267,8 @@ class Pool:
         return self._hand_out(block, nbytes, size, queue)
 
     def _hand_out(self, block: Block, nbytes: int, size: int, queue: Progress | None) -> Allocation:
-        if (size := _round_up(size, self._alignment)) < block.size:
+        size += -size % self._alignment
+        if size < block.size:
             self._blocks.trim(block, size)
         storage = Storage(self.place, block.chunk, block.offset, nbytes, queue)
         storage.block, storage.uses, block.queue = block, block.pending, queue
@@ -305,7 +313,3 @@ def _ready(block: Block, queue: Progress | None, running: int) -> bool:
             return False
         del block.pending[user]
     return True
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -90,11 +90,10 @@ def scratch(context: Context, shape: tuple[int, ...], dtype: Any, pinned: bool =
     nbytes = math.prod(shape) * dtype.itemsize
     if pinned:
         allocation = cache_of(context.pinned_allocator).take(nbytes, None, queue.running)
-    elif queue.planning:
-        allocation = cache_of(context.allocator).take(nbytes, queue, queue.running)
     else:
         cache = context._results or cache_of(context.allocator)
-        allocation = cache.take_briefly(nbytes, queue, queue.running)
+        take = cache.take if queue.planning else cache.take_briefly
+        allocation = take(nbytes, queue, queue.running)
     tensor = new_span(allocation, shape, dtype, nbytes)
     if (noting := recording.get()) is not None:
         noting.note_scratch(tensor)

@@ -278,6 +278,7 @@ def test_the_next_kernel_gets_the_same_workspace_if_that_is_large_enough(working
     with monkeypatch.context() as patch:
         patch.setattr(working.allocator._cache, "take", None)
         for size in (9001, 40, 9001):
+            assert working.allocator.stats().allocated == 0
             assert workspaces(working, size) == [(start, 9001)]
     assert workspaces(working, 9002)[0][1] == 9002
 
@@ -305,7 +306,9 @@ def test_an_idle_workspace_counts_as_free(working):
     hal.empty((8 * MIB,), "u1", working.place)
     assert allocator.stats().peak_reserved == 8 * MIB
     workspaces(working, KIB)
-    assert allocator.stats().allocated == 0
+    allocator.reset_peaks()
+    hal.empty((KIB,), "u1", working.place)
+    assert allocator.stats().peak_allocated == KIB
     workspaces(working, KIB)
     allocator.release()
     assert allocator.stats().reserved == 0
