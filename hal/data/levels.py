@@ -84,7 +84,7 @@ def _copy_many(source: NDArray[Any], offsets: Int64s) -> int:
 def _copy_by_kernel(source: NDArray[Any], offsets: Int64s) -> tuple[int, Any] | None:
     """The greatest length, and all of them in few bytes if a device may want them so.
 
-    The CPU's kernel takes one pass where NumPy takes three, but 0.2 s to compile.
+    The CPU's kernel takes one pass where NumPy takes three, but each variant 0.2 s to compile.
     """
     global _copied
     _copied += len(source)

@@ -75,6 +75,7 @@ class Pool:
         largest = self.cap if limit is None else min(self.cap, limit)
         small_chunk = SMALL_CHUNK if limit is None else min(SMALL_CHUNK, limit // 16)
         self.limit, self.largest, self._small_chunk = limit, largest, small_chunk
+        self.workspace = None
 
     def block_size(self, nbytes: int) -> int:
         size = nbytes + -nbytes % self._alignment if self.caching else nbytes
@@ -106,7 +107,7 @@ class Pool:
         if small:
             roomy = small_chunk
         else:
-            roomy = size if self._tight(size) or not self.caching else size + -size % SMALL_CHUNK
+            roomy = size if self.tight(size) or not self.caching else size + -size % SMALL_CHUNK
         if found := grow(min(roomy, self.cap)):
             return found
         self._wait(self._unowned(), running)
@@ -223,7 +224,8 @@ class Pool:
         if not self.caching:
             self._give_back([block])
 
-    def _tight(self, size: int) -> bool:
+    def tight(self, size: int) -> bool:
+        """Whether memory would be scarce with `size` bytes more."""
         return self.limit is not None or self.refused or self.reserved + size > self.capacity // 2
 
     def _reuse(
@@ -247,7 +249,7 @@ class Pool:
 
     def _may_pin(self, block: Block, size: int) -> bool:
         """Whether a request may keep a chunk of twice its size or more from being given back."""
-        return not self._tight(size) and block.chunk_size < max(16 * size, _HUGE_CHUNK + 1)
+        return not self.tight(size) and block.chunk_size < max(16 * size, _HUGE_CHUNK + 1)
 
     def _grow(
         self, nbytes: int, size: int, small: bool, queue: Progress | None, chunk_size: int

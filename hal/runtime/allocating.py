@@ -117,7 +117,8 @@ def workspace(context: Context, nbytes: int) -> Any:
             note_scratch(queue, ticket, last)
             return last
     last = pool.workspace = None  # so that its memory may serve
-    if not (pool.caching and 0 < nbytes <= SPARE):
+    # One that is kept may be larger than a later kernel needs, and may split a free chunk.
+    if not (pool.caching and 0 < nbytes <= SPARE) or pool.tight(nbytes):
         return scratch(context, (nbytes,), BYTE)
     tensor = new_span(cache.take(nbytes, queue, ticket), (nbytes,), BYTE, nbytes)
     note_scratch(queue, ticket, tensor)

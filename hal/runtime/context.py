@@ -178,7 +178,8 @@ class Context(ABC):  # noqa: B024  (its hooks are marked `required`)
         """Queue a copy of the core's own array, which is not pinned, or return False.
 
         Be done with the array on return, and wait for no earlier work. It is called as kernels
-        are, for a LoD's offsets of a few MiB at most, which otherwise pass through pinned memory.
+        are, for a LoD's offsets or lengths, a few MiB at most. Otherwise those pass through
+        pinned memory.
         """
         return False
 

@@ -45,11 +45,8 @@ def upload_once(
         return
     task = _COPY
     args: tuple[Any, ...] = (values,)
-    # While launches are recorded, that kernel's would be among them.
-    if lengths is not None and prefers_lengths(place) and not is_recording():
-        kernel = table.find(_ADD_UP, place.backend, lengths.dtype, None)
-        if kernel and kernel.queued:
-            task, args = _FROM_LENGTHS, (lengths, kernel.task.function)
+    if lengths is not None and (add_up := _adding_kernel(place, lengths)):
+        task, args = _FROM_LENGTHS, (lengths, add_up)
     # A queue of its own costs more than a small upload, and helps only other contexts.
     small = args[0].nbytes <= _SMALL and not has_other_contexts(place)
     if small and _upload_on(place.context, copies, values, task, args):
@@ -57,6 +54,19 @@ def upload_once(
     with side_context(place) as side:
         while not _upload_on(side, copies, values, task, args):
             queue_of(side).wait_sent(queue_of(side).issued)
+
+
+def _adding_kernel(place: Place, lengths: NDArray[Any]) -> Any:
+    """None if the offsets should be sent as they are."""
+    if (
+        not prefers_lengths(place)
+        or is_recording()  # its launches would be among those of the record
+        or place.allocator.limit is not None  # the lengths need room beside the offsets
+        or lengths.nbytes % place.info.copy_alignment  # such a copy waits for the queue
+    ):
+        return None
+    kernel = table.find(_ADD_UP, place.backend, lengths.dtype, None)
+    return kernel.task.function if kernel and kernel.queued else None
 
 
 def _upload_on(
@@ -92,4 +102,4 @@ def _from_lengths(context: Context, dst: Span, lengths: NDArray[Any], add_up: An
 
 
 _COPY = Task("memcpy_h2d", _copy, writes=(0,))
-_FROM_LENGTHS = Task("upload_lengths", _from_lengths, writes=(0,))
+_FROM_LENGTHS = Task("memcpy_h2d", _from_lengths, writes=(0,))

@@ -5,6 +5,7 @@ import random
 import sys
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,10 @@ from harness import Background, gated, own_allocator, run_program
 
 import hal
 from hal import plugin
+from hal.capturing import run_with
 from hal.queues.tasks import Task
 from hal.runtime.context import queue_of
+from hal.symbols import recording
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -297,6 +300,31 @@ def test_a_workspace_in_use_serves_no_other_context(working):
     first, second = workspaces(working, KIB), workspaces(other, KIB)
     working.stream.paused = False
     assert first != second
+
+
+def test_no_workspace_is_kept_if_memory_is_scarce(working):
+    workspaces(working, 8 * MIB)
+    working.allocator.limit = 12 * MIB
+    assert [workspaces(working, size)[0][1] for size in (7 * MIB, KIB)] == [7 * MIB, KIB]
+
+
+def test_no_workspace_is_kept_if_it_is_large_or_caching_is_off(working, monkeypatch):
+    assert [workspaces(working, size)[0][1] for size in (17 * MIB, KIB)] == [17 * MIB, KIB]
+    monkeypatch.setattr(working.allocator._pool, "caching", False)
+    assert [workspaces(working, size)[0][1] for size in (MIB, KIB)] == [MIB, KIB]
+
+
+def test_a_workspace_from_outside_a_kernel_goes_to_no_kernel(working):
+    own = plugin.workspace(working, KIB)
+    assert workspaces(working, KIB)[0][0] != own.pointer
+
+
+def test_a_recorded_kernel_gets_a_workspace_of_its_own(working):
+    noted, record = [], SimpleNamespace()
+    record.note_scratch = noted.append
+    plain = workspaces(working, KIB)
+    recorded = run_with(recording, record, workspaces, working, KIB)
+    assert recorded == [(noted[0].pointer, KIB)] != plain
 
 
 def test_an_idle_workspace_counts_as_free(working):

@@ -9,6 +9,7 @@ import simulated
 import hal
 from hal import LoD, plugin
 from hal.data import levels
+from hal.discovery import table
 from hal.transfers import constants
 
 
@@ -68,6 +69,27 @@ def test_lengths_are_added_up_past_a_gate(accelerator, sent, monkeypatch):
     finally:
         gate.set_finished()
     assert sent == ["u1"]
+
+
+@pytest.mark.parametrize("obstacle", ["a limit", "whole words", "a recording", "a direct kernel"])
+def test_the_offsets_are_sent_if_lengths_could_do_harm(accelerator, sent, monkeypatch, obstacle):
+    count_as("gpu", accelerator, monkeypatch)
+    lod = LoD([[0, 2, 2, 7]])
+    with monkeypatch.context() as patch:
+        if obstacle == "a limit":
+            patch.setattr(accelerator.allocator, "limit", 1 << 40)
+        elif obstacle == "whole words":
+            info = dataclasses.replace(accelerator.info, copy_alignment=4)
+            patch.setattr(accelerator, "info", info)
+        elif obstacle == "a recording":
+            patch.setattr(constants, "is_recording", lambda: True)
+        else:
+            key = constants._ADD_UP, accelerator.backend, None, None, None
+            patch.setitem(
+                table._kernels, key, dataclasses.replace(table._kernels[key], queued=False)
+            )
+        there = lod.device(accelerator)
+    assert (there.tolist(), sent) == ([0, 2, 2, 7], ["i8"])
 
 
 def test_a_cpu_device_and_one_without_the_kernel_get_the_offsets(accelerator, sent, monkeypatch):
