@@ -32,7 +32,15 @@ class GpuEvent(Event):
     place: Any
 
     def driver_record(self, context: Any) -> Any:
-        return self.place.guard.run(record, self.place, context.stream_number, self.timing)
+        guard, spares = self.place.guard, self.place.spare_events[self.timing]
+        if guard.is_alone and not guard.lost:  # `record` and the guard cost a microsecond
+            try:
+                marker = Lease(spares.pop(), spares)
+                guard.runtime.eventRecord(marker.item, context.stream_number)
+                return marker
+            except (IndexError, *guard.errors):
+                pass  # nothing was recorded
+        return guard.run(record, self.place, context.stream_number, self.timing)
 
     def driver_query(self, marker: Lease) -> bool:
         guard = self.place.guard

@@ -14,7 +14,7 @@ _FIRST_PRUNE = 16
 class FaultLog:
     def __init__(self, line: Timeline) -> None:
         self._line = line
-        self._first_hit: OrderedDict[Fault, int] = OrderedDict()  # the ticket
+        self.first_hit: OrderedDict[Fault, int] = OrderedDict()  # the ticket
         self._read: list[Fault] = []  # but still news to an event in the backlog
         self._suspects: deque[Fault] = deque()
         self._prune_at = _FIRST_PRUNE
@@ -22,12 +22,12 @@ class FaultLog:
     def add(self, faults: Iterable[Fault], ticket: int) -> None:
         with clock.lock:
             for fault in faults:
-                if fault not in self._first_hit and fault.is_news(ticket):
-                    self._first_hit[fault] = ticket
+                if fault not in self.first_hit and fault.is_news(ticket):
+                    self.first_hit[fault] = ticket
                     fault.logs.append(self)
-            if len(self._first_hit) > self._prune_at:
-                self._drop(list(self._first_hit))
-                self._prune_at = 2 * len(self._first_hit) + _FIRST_PRUNE
+            if len(self.first_hit) > self._prune_at:
+                self._drop(list(self.first_hit))
+                self._prune_at = 2 * len(self.first_hit) + _FIRST_PRUNE
 
     def watch(self, suspects: list[Fault]) -> None:
         """Take on new checks, and run the earlier ones that are due. For the sending thread."""
@@ -46,20 +46,18 @@ class FaultLog:
         upcoming = line.sent + 1 if line.sent < line.issued else clock.now + 1
         for fault in faults:
             if not fault.is_news(upcoming):
-                self._first_hit.pop(fault, None)
-        return [fault for fault in faults if fault in self._first_hit]
+                self.first_hit.pop(fault, None)
+        return [fault for fault in faults if fault in self.first_hit]
 
     def before(self, ticket: int) -> list[Fault]:
         """What an event with this ticket, which is being sent, must report."""
         with clock.lock:
-            return leading(fault for fault in self._first_hit if fault.is_news(ticket))
+            return leading(fault for fault in self.first_hit if fault.is_news(ticket))
 
     def take(self, ticket: int) -> list[Fault]:
         """Remove the faults of the work up to `ticket`, and return those that nobody has read."""
-        if not self._first_hit:
-            return []
         with clock.lock:
-            log = self._first_hit
-            self._first_hit = OrderedDict((f, first) for f, first in log.items() if first > ticket)
+            log = self.first_hit
+            self.first_hit = OrderedDict((f, first) for f, first in log.items() if first > ticket)
             self._read = []
             return [f for f, first in log.items() if first <= ticket and f.read_at is None]

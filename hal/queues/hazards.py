@@ -72,8 +72,8 @@ def note_at_home(
     if most is not None and nbytes > most:
         return None
     for position in writes:
-        if args[position] is not None:
-            storage = args[position].storage
+        if (arg := args[position]) is not None:
+            storage = arg.storage
             storage.writer = line
             storage.written = ticket
     return nbytes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -39,21 +40,24 @@ class DeviceTimeline(Timeline):
         """From the task with this ticket: have `marker`, by default a new one, stand for it."""
         if not self.on_host:
             with self._markers_lock:
-                self._add(ticket, marker)
+                if not self._markers or ticket > self._markers[-1][0]:
+                    marker = self.events.driver_record(self.context) if marker is None else marker
+                    self._markers.append((ticket, marker))
                 if len(self._markers) > _SWEEP_AT:
                     self.passed(self.sent)
 
     def marker(self, ticket: int) -> Any:
         """The earliest marker that covers a sent ticket, or None if it is done."""
         with self._markers_lock:
-            while self._markers and self._markers[0][0] <= self.done:
-                del self._markers[0]
+            markers = self._markers
+            while markers and markers[0][0] <= self.done:
+                del markers[0]
             if ticket <= self.done:
                 return None
-            position = bisect_left(self._markers, ticket, key=_ticket_of)
-            if position == len(self._markers):
-                self._add(self.sent, None)
-            return self._markers[position][1]
+            if markers and ticket <= markers[-1][0]:
+                return markers[bisect_left(markers, ticket, key=_ticket_of)][1]
+            markers.append(new := (self.sent, self.events.driver_record(self.context)))
+            return new[1]
 
     def passed(self, ticket: int) -> bool:
         if ticket > self.sent:
@@ -77,38 +81,31 @@ class DeviceTimeline(Timeline):
             return ticket <= self.done
 
     def wait(self, ticket: int, deadline: float | None = None) -> None:
-        if ticket > self.done:
+        """Each Python call in here adds a third of a microsecond to a short wait."""
+        if ticket <= self.done:
+            return
+        if ticket > self.sent:
             self.wait_sent(ticket, deadline)
-            if deadline is not None or not self._passes_soon(ticket):
-                poll_until(lambda: self.passed(ticket), deadline)
-            if ticket > self.done:
-                raise DeviceError(self.lost)
+        try:
+            marker = self.marker(ticket) if deadline is None and not self.lost else None
+            first, query = self._markers[:1], self.events.driver_query
+            if first and first[0][1] is marker:  # an earlier one may alone report a fault
+                for _ in range(_QUICK_LOOKS):
+                    if query(marker):
+                        if ticket > self.done:
+                            self.done = ticket  # `marker` lets go of those up to here
+                        return
+        except DeviceError as error:
+            self._lose(error)
+        poll_until(partial(self.passed, ticket), deadline)
+        if ticket > self.done:
+            raise DeviceError(self.lost)
 
     def abandon(self, fault: Fault) -> None:
         """In a forked child: all work here is over, and what was pending has failed."""
         self.abandoned = (self.done, fault)
         self.sent = self.done = self.issued
         self.gates = {}
-
-    def _passes_soon(self, ticket: int) -> bool:
-        """Ask the driver with nothing in between, as a short wait ends half a look late."""
-        try:
-            marker, query = None if self.lost else self.marker(ticket), self.events.driver_query
-            # An earlier marker may be the only one to report a fault.
-            if marker is not None and (first := self._markers[:1]) and marker is first[0][1]:
-                for _ in range(_QUICK_LOOKS):
-                    if query(marker):
-                        if ticket > self.done:
-                            self.done = ticket  # `marker` lets go of those up to here
-                        return True
-        except DeviceError as error:
-            self._lose(error)
-        return False
-
-    def _add(self, ticket: int, marker: Any) -> None:
-        if not self._markers or ticket > self._markers[-1][0]:
-            marker = self.events.driver_record(self.context) if marker is None else marker
-            self._markers.append((ticket, marker))
 
     def _lose(self, error: DeviceError) -> None:
         self.lost = message = (

@@ -161,11 +161,12 @@ def cached_plan(context: Context, offsets: Span, key: Hashable, make: Callable[[
     if entry is None or entry[0] is not queue:
         planning, queue.planning = queue.planning, True
         try:
-            entry = plans[key] = (queue, make())
+            made = make()
         finally:
             queue.planning = planning
+        entry = plans[key] = queue, made, type(made) is tensor_class()
     plan: S = entry[1]
-    if type(plan) is tensor_class():  # a lent one needs no record
+    if entry[2]:  # a lent one needs no record
         note_scratch(queue, queue.running, plan)
     return plan
 

@@ -205,12 +205,13 @@ class Context(ABC):  # noqa: B024  (its hooks are marked `required`)
 
     def synchronize(self) -> None:
         """Block until all queued work is done. Raises a failure once, unless a read raised it."""
-        check_usable(self.place)
+        if unusable:
+            check_usable(self.place)
         queue = self._queue
         ticket = queue.barrier()
         queue.wait(ticket)
         deferred.sweep()
-        if (faults := queue.log.take(ticket)) and (fault := first_failure(faults)):
+        if queue.log.first_hit and (fault := first_failure(queue.log.take(ticket))):
             fault.throw()
 
     def handle(self, kind: str) -> Any:
