@@ -8,7 +8,7 @@ import pytest
 import hal
 from hal import ops
 from hal.testing import Batch, check
-from hal.transfers import copies
+from hal.transfers import constants
 
 pytestmark = pytest.mark.many_kernels
 
@@ -159,8 +159,10 @@ def test_results_of_pinned_inputs_are_pinned(place):
 
 def test_operators_do_not_wait_and_upload_offsets_once(place, monkeypatch):
     x, gate, uploads = floats([[1, 1], [], [3]], place), hal.HostEvent(), []
-    upload = copies.allocate
-    monkeypatch.setattr(copies, "allocate", lambda *args: (uploads.append(args), upload(*args))[1])
+    upload = constants.allocate
+    monkeypatch.setattr(
+        constants, "allocate", lambda *args: (uploads.append(args), upload(*args))[1]
+    )
     with hal.Context(place) as context:
         context.wait(gate)
         try:
