@@ -199,7 +199,7 @@ def test_a_change_is_noticed(name, monkeypatch):
     function, change = CASES[name]()
     fused = hal.fuse(function)
     assert [fused(one()).numpy().item() for _ in range(2)] == [1, 1]
-    assert ("plain" in fused.explain(one())) == name.startswith("copy")
+    assert fused.explain(one()).startswith("The plain") == name.startswith("copy")
     change(2.0)
     assert fused(one()).numpy().item() == 2
 

@@ -17,7 +17,7 @@ def check(place, function, *batches, unaligned=False):
     """`function(library, *arrays)` gives with hal.math what it gives with NumPy."""
     tensors = [upload(place, batch, unaligned) for batch in batches]
     fused = hal.fuse(lambda *args: function(hm, *args))
-    assert "plain" not in fused.explain(*tensors)
+    assert not fused.explain(*tensors).startswith("The plain")
     wanted = function(np, *(batch.values for batch in batches))
     np.testing.assert_allclose(fused(*tensors).numpy(), wanted, 1e-4, 1e-4, strict=True)
 

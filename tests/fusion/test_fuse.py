@@ -168,7 +168,7 @@ class Layer:
 
 def test_what_it_closes_over_is_read_at_each_call(monkeypatch):
     x, layer = rows(2), Layer([hal.full(2, 3, place="cpu")])
-    assert "plain" not in Layer.forward.explain(layer, x)
+    assert not Layer.forward.explain(layer, x).startswith("The plain")
     assert layer.forward(x).tolist() == [[7, 13]]
     layer.first.copy_from([1, 1])
     assert layer.forward(x).tolist() == [[3, 5]]

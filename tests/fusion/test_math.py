@@ -119,7 +119,7 @@ def test_every_function_gives_numpys_special_values(place, dtype):
 
         fused = hal.fuse(side_by_side)
         operands = [hal.tensor(each, place=place) for each in (x, y)]
-        assert "plain" not in fused.explain(*operands)
+        assert not fused.explain(*operands).startswith("The plain")
         for got, name in zip(fused(*operands).numpy().T, wanted, strict=True):
             assert_same(got, wanted[name], name, 32 if name in ("pow", "logaddexp") else 8)
 

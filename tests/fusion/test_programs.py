@@ -42,7 +42,7 @@ def test_values_and_gradients_are_pytorchs_for_any_lengths(place, seed):
     for turn, giant in enumerate((3, 6000)):
         lod, ids, arrays = programs.batch([seed, turn], shapes, "f8", giant)
         args = arguments(place, lod, ids, arrays, 0.7 + turn)
-        assert "plain" not in fused.explain(*args)
+        assert not fused.explain(*args).startswith("The plain")
         inputs = [torch.tensor(x, requires_grad=True) for x in arrays]
         wanted = programs.in_torch(steps, lod, ids, 0.7 + turn)(*inputs)
         grads = [torch.cos(torch.arange(x.numel()).double()).reshape(x.shape) for x in wanted]

@@ -214,9 +214,9 @@ def test_operators_have_numbas_types_and_results(accelerator):
 
 
 @pytest.mark.large
-def test_operators_match_for_every_pair_of_dtypes(accelerator):
-    for cases in exact_expressions():
-        assert differences(accelerator, cases) == {}
+@pytest.mark.parametrize("cases", [*exact_expressions()], ids=lambda cases: cases[0])
+def test_operators_match_for_every_pair_of_dtypes(accelerator, cases):
+    assert differences(accelerator, cases) == {}
 
 
 ONE = "sqrt exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh"
