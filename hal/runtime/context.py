@@ -205,7 +205,7 @@ class Context(ABC):  # noqa: B024  (its hooks are marked `required`)
 
     def synchronize(self) -> None:
         """Block until all queued work is done. Raises a failure once, unless a read raised it."""
-        if unusable:
+        if unusable:  # this test, and that of the log, each spare a short wait a call
             check_usable(self.place)
         queue = self._queue
         ticket = queue.barrier()
