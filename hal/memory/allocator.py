@@ -91,7 +91,7 @@ class Allocator(ABC):
     def reset_peaks(self) -> None:
         """Start the peak figures again from the present ones."""
         with self._pool.lock:
-            self._pool.workspace = None
+            self._pool.collect()
             now = self.stats()
             self._pool.peak_allocated, self._pool.peak_reserved = now.allocated, now.reserved
 
